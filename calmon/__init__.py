@@ -1,0 +1,17 @@
+"""calmon: a streaming drift and calibration monitor. Services import `Router` from here."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from calmon.router import Routed, RoutedBatch, Router
+
+__all__ = ["Routed", "RoutedBatch", "Router"]
+
+
+def __getattr__(name: str) -> Any:
+    # Deferred so that `calmon --help` does not pay for numpy.
+    if name in __all__:
+        from calmon import router
+
+        return getattr(router, name)
+    raise AttributeError(f"module 'calmon' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The records that everything else shares: inputs, outputs, the calibrator artifact and the config."""

@@ -1,0 +1,185 @@
+"""The TOML config. Every setting has a working default, and an unknown key is an error."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from calmon.errors import CalmonError
+from calmon.schemas import limits
+from calmon.schemas.alerts import Severity
+from calmon.schemas.artifact import Policy, Positive
+from calmon.schemas.receivers import Receiver, Route, Secret, Url
+from calmon.schemas.records import RECORDS, Decision, Probability
+
+CLASS_FIELD = "top_intent"
+GROUP_FIELD = "class_group"
+
+FieldName = Annotated[str, Meta(pattern=r"^[^@\x00-\x1f][^\x00-\x1f]{0,99}$")]
+Price = Annotated[float, Meta(ge=0)]
+WindowHours = Annotated[int, Meta(ge=1, le=14 * 24)]
+
+
+class Section(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Constant(Section):
+    value: str
+
+
+Source = str | Annotated[list[str], Meta(min_length=1)] | Constant
+"""Where a field is found: a dotted path, the same as a list of keys, or a value that all records share."""
+
+
+class Input(Section):
+    inference: dict[str, Source] = {}
+    feedback: dict[str, Source] = {}
+    validation: dict[str, Source] = {}
+    decisions: dict[str, Decision] = {}
+    pair_label: str = "label"
+    pair_score: str = "score"
+    time_format: str | None = None
+    time_zone: str = "UTC"
+
+
+class Labels(Section):
+    exclude_sources: list[str] = []
+
+
+class Costs(Section):
+    wrong_route: Price = 0.18
+    wrong_route_by_class: dict[str, Price] = {}
+    clarification: Price = 0.015
+
+
+class Targets(Section):
+    min_coverage: Probability | None = None
+    max_risk: Probability | None = None
+    min_accuracy: Probability | None = None
+    max_ece: Probability | None = None
+
+
+class Kafka(Section):
+    brokers: list[str] = []
+    inference_topic: str = "inference_logs"
+    feedback_topic: str = "feedback_labels"
+    hourly_topic: str | None = None
+    group: str = "calmon"
+    security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
+    username: str | None = None
+    password: Secret | None = None
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    key_password: Secret | None = None
+
+    def __post_init__(self) -> None:
+        if self.inference_topic == self.feedback_topic:
+            raise ValueError("inference_topic and feedback_topic must differ")
+        if self.security_protocol.startswith("SASL") != bool(self.username and self.password):
+            raise ValueError("username and password go with a security_protocol of SASL_SSL or SASL_PLAINTEXT")
+        if (self.ca_file or self.cert_file) and not self.security_protocol.endswith("SSL"):
+            raise ValueError("ca_file and cert_file go with a security_protocol of SSL or SASL_SSL")
+
+
+class Server(Section):
+    listen: str = "127.0.0.1:8750"
+    public_url: Url | None = None
+    evaluate_seconds: Positive = 15
+    memory_mb: Annotated[int, Meta(ge=128)] = 400
+
+
+class Refit(Section):
+    auto_promote: bool = True
+    window_days: Annotated[int, Meta(ge=3, le=90)] = 14
+    hold_hours: Annotated[int, Meta(ge=4, le=72)] = 48
+    min_labels: Annotated[int, Meta(ge=40)] = 400
+    min_nll_gain: Positive = 0.01
+    min_ece_gain: Positive = 0.01
+    probation_days: Annotated[int, Meta(ge=0, le=30)] = 7
+
+
+class RuleSettings(Section):
+    """Changes to a built-in rule. What is left out keeps the rule's default."""
+
+    enabled: bool = True
+    threshold: Positive | None = None
+    window_hours: WindowHours | None = None
+    severity: Severity | None = None
+    sigmas: Annotated[float, Meta(ge=0, le=7)] | None = None
+    min_labels: Annotated[int, Meta(ge=1)] | None = None
+    segments: list[str] | None = None
+
+
+class CustomRule(Section):
+    name: Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
+    metric: str
+    above: float | None = None
+    below: float | None = None
+    window_hours: WindowHours = 24
+    severity: Severity = "ticket"
+    segments: list[str] = []
+    action: str = ""
+    runbook_url: Url | None = None
+
+    def __post_init__(self) -> None:
+        if (self.above is None) == (self.below is None):
+            raise ValueError("a custom rule takes exactly one of `above` and `below`")
+
+
+class Config(Section):
+    segments: Annotated[list[FieldName], Meta(max_length=limits.SEGMENT_FIELDS)] = field(
+        default_factory=lambda: ["text_language", "traffic_source"]
+    )
+    class_groups: dict[str, list[str]] = {}
+    out_of_domain: dict[str, str] = {}
+    retention_days: Annotated[int, Meta(ge=1)] = 30
+    target_risk: Annotated[float, Meta(gt=0, lt=1)] = 0.03
+    input: Input = field(default_factory=Input)
+    labels: Labels = field(default_factory=Labels)
+    policy: Policy = Policy()
+    costs: Costs = field(default_factory=Costs)
+    targets: Targets = field(default_factory=Targets)
+    kafka: Kafka = field(default_factory=Kafka)
+    server: Server = field(default_factory=Server)
+    refit: Refit = field(default_factory=Refit)
+    rules: dict[str, RuleSettings] = {}
+    custom_rules: list[CustomRule] = []
+    receivers: dict[str, Receiver] = {}
+    routes: list[Route] = []
+
+    def __post_init__(self) -> None:
+        # The predicted class and the class groups are always segments; naming them is harmless.
+        named = dict.fromkeys([*self.segments, *self.out_of_domain])
+        self.segments = [name for name in named if name not in (CLASS_FIELD, GROUP_FIELD)]
+        if len({name.lower() for name in self.segments}) < len(self.segments):
+            raise ValueError("segments must differ by more than letter case")
+        for kind, record in RECORDS.items():
+            allowed = {*record.__struct_fields__, *(self.segments if kind != "feedback" else ())}
+            for name in getattr(self.input, kind).keys() - allowed:
+                raise ValueError(f"unknown field `{name}` in [input.{kind}]; known: {', '.join(sorted(allowed))}")
+        for route in self.routes:
+            for name in set(route.receivers) - self.receivers.keys():
+                raise ValueError(f"a route names the receiver `{name}`, which has no [receivers.{name}]")
+
+    @property
+    def slicings(self) -> list[str]:
+        """The fields that traffic is sliced by, apart from the predicted class."""
+        return [*self.segments, *([GROUP_FIELD] if self.class_groups else [])]
+
+
+def load_config(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+    try:
+        return msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")), Config)
+    except OSError as error:
+        raise CalmonError(f"cannot read the config {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise CalmonError(f"{path}: a TOML file must be saved as UTF-8") from None
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        raise CalmonError(f"{path}: {error}") from None
