@@ -1,0 +1,57 @@
+"""Applying a calibrator: the one interface that the router, the monitor and the toolbox share."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from calmon.calibration.sample import Categories
+from calmon.calibration.scores import Array, log_odds, log_softmax, softmax
+from calmon.schemas.artifact import Calibrator, GroupTemperature, Isotonic, Linear, Platt, Temperature
+
+BY_CLASS = "top_intent"
+LOG_FLOOR = -50.0
+
+
+def calibrate(
+    calibrator: Calibrator, logits: Array, classes: Sequence[str], segments: Mapping[str, Categories] | None = None
+) -> Array:
+    """Calibrated probabilities, one row for each row of raw logits."""
+    match calibrator:
+        case Temperature(temperature):
+            return softmax(np.divide(logits, temperature, dtype=float))
+        case GroupTemperature(by, temperatures, temperature):
+            groups = groups_of(by, logits, classes, segments or {})
+            if groups is None:
+                return softmax(np.divide(logits, temperature, dtype=float))
+            by_row = np.array([temperatures.get(name, temperature) for name in groups.names])[groups.codes]
+            return softmax(logits / by_row[:, None])
+        case Linear(scale, bias, mixing):
+            inputs = linear_inputs(logits)
+            return softmax(inputs * scale + bias + (0 if mixing is None else inputs @ np.array(mixing)))
+        case Platt(slopes, intercepts):
+            return _joined(np.exp(-np.logaddexp(0, -(curve_inputs(logits) * slopes + intercepts))))
+        case Isotonic(xs, ys):
+            curves = zip(curve_inputs(logits).T, xs, ys, strict=True)
+            return _joined(np.column_stack([np.interp(column, x, y) for column, x, y in curves]))
+
+
+def groups_of(by: str, logits: Array, classes: Sequence[str], segments: Mapping[str, Categories]) -> Categories | None:
+    return Categories(logits.argmax(1), classes) if by == BY_CLASS else segments.get(by)
+
+
+def linear_inputs(logits: Array) -> Array:
+    """Log-probabilities, floored so that one masked class cannot swamp a fit."""
+    return np.maximum(log_softmax(logits), LOG_FLOOR)
+
+
+def curve_inputs(logits: Array) -> Array:
+    """The log-odds that one-against-the-rest curves take: all classes, or the positive one of two."""
+    odds = log_odds(logits).clip(LOG_FLOOR, -LOG_FLOOR)
+    return odds[:, 1:] if logits.shape[1] == 2 else odds
+
+
+def _joined(curves: Array) -> Array:
+    if curves.shape[1] == 1:
+        return np.column_stack([1 - curves, curves])
+    curves = curves + 1e-300
+    return curves / curves.sum(1, keepdims=True)

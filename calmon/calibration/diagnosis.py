@@ -1,0 +1,60 @@
+"""Why one temperature is not enough for a sample, and what would help."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from calmon.calibration.assess import Assessment
+from calmon.calibration.evidence import sigmas_for
+from calmon.calibration.fitting import SEGMENT_METHOD, cross_predict, methods_for
+from calmon.calibration.sample import NO_VALUE, Categories
+
+_SIGMAS = 2.5
+_MOST_VALUES = 500_000  # of logits, in the trial fits
+
+
+class Diagnosis(NamedTuple):
+    cause: Literal["none", "new_classes", "base_rate", "segment", "model"]
+    explanation: str
+    method: str | None = None
+    """The calibrator that would help, if one would."""
+
+
+def segment_diagnosis(field: str, values: list[str]) -> Diagnosis:
+    text = f"the fault is where {field} is {' or '.join(values)}; that needs its own calibrator or training data"
+    return Diagnosis("segment", text, SEGMENT_METHOD + field)
+
+
+def weak_groups(assessed: Assessment, groups: Categories, threshold: float) -> list[str]:
+    """The groups whose ECE is over `threshold` and that are miscalibrated beyond sampling noise, worst first."""
+    gaps = assessed.by(groups).gaps
+    weak = (gaps.debiased > threshold) & (gaps.at_least(sigmas_for(_SIGMAS, len(groups.names))) > threshold / 2)
+    return [groups.names[i] for i in np.argsort(-gaps.total) if weak[i] and groups.names[i] != NO_VALUE]
+
+
+def diagnose(assessed: Assessment, threshold: float = 0.05) -> Diagnosis:
+    """`assessed` holds the probabilities at the best global temperature."""
+    sample, gaps = assessed.sample, assessed.overall.gaps
+    bad_overall = gaps.debiased > threshold
+    outside = assessed.mean(sample.labels < 0)
+    if bad_overall and outside > gaps.total / 3:
+        return Diagnosis("new_classes", f"{outside:.0%} of labels are outside the class list; add them and retrain")
+    if bad_overall and (ece := _ece_with("bias", assessed)) < min(threshold, gaps.total / 2):
+        text = f"the base rates differ from training; a calibrator with a bias gives ECE {ece:.3f}"
+        return Diagnosis("base_rate", text, "bias")
+    for name, column in sample.segments.items():
+        weak = weak_groups(assessed, column, threshold)
+        if weak and (not bad_overall or _ece_with(SEGMENT_METHOD + name, assessed) < threshold):
+            return segment_diagnosis(name, weak)
+    if not bad_overall:
+        return Diagnosis("none", "one temperature is enough")
+    text = f"ECE is {gaps.total:.3f} at the best temperature, and neither a base rate nor one segment explains it"
+    return Diagnosis("model", f"{text}; the inputs have moved away from the training data, so retrain on recent labels")
+
+
+def _ece_with(method: str, assessed: Assessment) -> float:
+    sample = assessed.sample
+    sample = sample.take(np.arange(0, len(sample), max(sample.logits.size // _MOST_VALUES, 1)))
+    if method not in methods_for(sample):
+        return np.inf
+    return float(Assessment(sample, cross_predict(method, sample, folds=2)).overall.gaps.debiased)

@@ -1,0 +1,122 @@
+"""Estimates for all traffic from the requests that have labels.
+
+Labels are no random sample, so each stratum (a decision and a bin) is estimated from its own labels and then counted
+by its share of traffic.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from calmon.calibration.cells import Cells, by_bin
+from calmon.calibration.evidence import Gaps
+from calmon.calibration.scores import Array, ratio
+
+Z95 = 1.96
+MAX_UNLABELLED = 0.5
+"""Past this share of traffic in strata with no label, an estimate would be mostly assumption."""
+
+
+class Estimate:
+    """Figures over the leading axes of `cells`. One that is unknown is NaN."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.cells = cells
+        labels = cells.labels
+        self.requests, self.labels = cells.requests.sum(-1), labels.sum(-1)
+        per_label, per_request = (labels > 0) / np.maximum(labels, 1), 1 / np.maximum(cells.requests, 1e-9)
+        self.share = cells.requests / np.maximum(self.requests, 1e-9)[..., None]
+        self._confidence = (cells.confidence * per_request).clip(0, 1)
+        # Shifting the stratum's mean confidence by its labels' mean error also corrects for selection within it.
+        accuracy = (self._confidence + (cells.correct - cells.label_confidence) * per_label).clip(0, 1)
+        self._gap = self.share * (self._confidence - accuracy)
+        # One imagined right and one wrong answer keep a run of luck from looking certain.
+        smoothed = (cells.correct + 1) / (labels + 2)
+        self._variance = self.share**2 * smoothed * (1 - smoothed) * per_label
+        self._blind = self.share * (labels == 0)
+
+    def __getitem__(self, index: Any) -> "Estimate":
+        """Part of the leading axes, without working anything out again."""
+        part = object.__new__(Estimate)
+        for name in ("cells", "requests", "labels", "share", "_confidence", "_gap", "_variance", "_blind", "gaps"):
+            setattr(part, name, getattr(self, name)[index])
+        return part
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        """Confidence minus accuracy by bin. A stratum with no labels adds nothing."""
+        return Gaps(by_bin(self._gap), by_bin(self._variance))
+
+    @cached_property
+    def bin_share(self) -> Array:
+        return by_bin(self.share)
+
+    def gaps_under(self, other: "Estimate") -> Gaps:
+        """The gaps that these bins would give to `other`'s traffic."""
+        scale = ratio(other.bin_share, self.bin_share, 0)
+        # Of a bin that was never seen here, anything is believable.
+        unseen = (other.bin_share * (self.bin_share == 0)) ** 2 / 4
+        return Gaps(self.gaps.gap * scale, self.gaps.variance * scale**2 + unseen)
+
+    @cached_property
+    def unlabelled_share(self) -> Array:
+        return self._blind.sum(-1)
+
+    @cached_property
+    def known(self) -> Array:
+        return (self.labels > 0) & (self.unlabelled_share <= MAX_UNLABELLED)
+
+    @cached_property
+    def confidence(self) -> Array:
+        return ratio(self.cells.confidence.sum(-1), self.requests)
+
+    @property
+    def confidence_sd(self) -> Array:
+        """The spread of one request's confidence, from its spread over the bins."""
+        spread = (self.share * (self._confidence - np.nan_to_num(self.confidence)[..., None]) ** 2).sum(-1)
+        return np.sqrt(spread + 0.1**2 / 12)
+
+    @property
+    def accuracy(self) -> Array:
+        return self._if_known(self.confidence - self.gaps.net)
+
+    @property
+    def ece(self) -> Array:
+        return self._if_known(self.gaps.total)
+
+    @property
+    def mce(self) -> Array:
+        return self._if_known(ratio(np.abs(self.gaps.gap), self.bin_share, 0).max(-1))
+
+    def accuracy_interval(self, sigmas: float = Z95) -> Array:
+        """Strata with no labels might be all wrong or all right, and widen it by that much."""
+        centre, noise = self.confidence - self.gaps.net, sigmas * self.gaps.sd
+        assumed = (self._blind * self._confidence).sum(-1)
+        return self._interval(centre - noise - assumed, centre + noise + self.unlabelled_share - assumed)
+
+    def ece_interval(self, sigmas: float = Z95) -> Array:
+        noise = self.gaps.half_width + (sigmas - Z95) * self.gaps.sd
+        unseen = (self._blind * np.maximum(self._confidence, 1 - self._confidence)).sum(-1)
+        return self._interval(self.gaps.total - noise, self.gaps.total + noise + unseen)
+
+    def label_free_interval(self, sigmas: float = Z95) -> Array:
+        """Where accuracy lies if every confidence is honest."""
+        variance = ratio((self.share * self._confidence * (1 - self._confidence)).sum(-1), self.requests)
+        return (self.confidence[..., None] + sigmas * np.sqrt(variance)[..., None] * [-1, 1]).clip(0, 1)
+
+    def mean(self, sums: Array) -> Array:
+        """The traffic-weighted mean of `cells.nll` or `cells.brier`."""
+        share = self.share * (self.cells.scored > 0)
+        return self._if_known(ratio((share * ratio(sums, self.cells.scored, 0)).sum(-1), share.sum(-1)))
+
+    def _if_known(self, values: Array) -> Array:
+        return np.where(self.known, values, np.nan)
+
+    def _interval(self, low: Array, high: Array) -> Array:
+        return np.where(np.asarray(self.labels > 0)[..., None], np.stack([low, high], -1).clip(0, 1), np.nan)
+
+
+def labelled_ece(cells: Cells) -> Array:
+    """The textbook ECE of the labelled requests, with no weights."""
+    return ratio(np.abs(by_bin(cells.label_confidence - cells.correct)).sum(-1), cells.labels.sum(-1))

@@ -1,0 +1,94 @@
+"""How far a sum of absolute gaps can be trusted. ECE is one; so is the distance between two class mixes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from calmon.calibration.scores import Array, ratio
+
+_MEAN_OF_ABS = (2 / np.pi) ** 0.5
+_SPREAD_OF_ABS = (1 - 2 / np.pi) ** 0.5
+
+
+def sigmas_for(sigmas: float, tests: int) -> float:
+    """The bar at which `tests` tries are together as unlikely to pass by chance as one is at `sigmas`."""
+    normal = NormalDist()
+    return -normal.inv_cdf(normal.cdf(-sigmas) / max(tests, 1)) if sigmas else 0.0
+
+
+def kl_noise(categories: int, size: float, baseline_size: float, sigmas: float) -> float:
+    """The KL that two samples of one mix exceed as rarely as a normal exceeds `sigmas`.
+
+    It is a chi-squared quantile, by the cube-root approximation of Wilson and Hilferty.
+    """
+    freedom = max(categories - 1, 1)
+    spread = 2 / (9 * freedom)
+    return freedom * (1 - spread + sigmas * spread**0.5) ** 3 * (1 / size + 1 / baseline_size) / 2
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """Signed gaps along the last axis, each already scaled by its share of traffic, with their sampling variance."""
+
+    gap: Array
+    variance: Array
+
+    def __getitem__(self, index: Any) -> "Gaps":
+        return Gaps(self.gap[index], self.variance[index])
+
+    def __sub__(self, other: "Gaps") -> "Gaps":
+        return Gaps(self.gap - other.gap, self.variance + other.variance)
+
+    @cached_property
+    def total(self) -> Array:
+        """The plain estimate. Noise biases it upward."""
+        return np.abs(self.gap).sum(-1)
+
+    @cached_property
+    def net(self) -> Array:
+        return self.gap.sum(-1)
+
+    @cached_property
+    def sd(self) -> Array:
+        """The standard deviation of `net`, and an upper bound on that of `total`."""
+        return np.sqrt(self.variance.sum(-1))
+
+    @cached_property
+    def noise(self) -> Array:
+        """What `total` averages when no real gap exists."""
+        return _MEAN_OF_ABS * np.sqrt(self.variance).sum(-1)
+
+    @cached_property
+    def debiased(self) -> Array:
+        """`total` with each gap's noise taken out."""
+        return np.maximum(np.abs(self.net), np.sqrt(np.maximum(self.gap**2 - self.variance, 0)).sum(-1))
+
+    @property
+    def half_width(self) -> Array:
+        """About the 95th percentile of the summed noise, which bounds the error of `total`."""
+        return self.noise + 1.9 * _SPREAD_OF_ABS * self.sd
+
+    @cached_property
+    def _floor(self) -> Array:
+        return np.maximum(np.abs(self.net), self.total - self.noise)
+
+    def at_least(self, sigmas: Array | float) -> Array:
+        """A lower confidence bound on the true total."""
+        return self._floor - sigmas * self.sd
+
+    @property
+    def certainty(self) -> Array:
+        """By how many standard deviations some real gap exists."""
+        return ratio(self._floor, self.sd, 0)
+
+    def excess_over(self, baseline: "Gaps") -> Array:
+        """By how many standard deviations `total` exceeds what the baseline would show with this much noise."""
+        expected = np.sqrt(baseline.gap**2 + _MEAN_OF_ABS**2 * self.variance).sum(-1)
+        return ratio(self.total - expected, np.hypot(self.sd, baseline.sd), 0)
+
+    def along(self, direction: "Gaps") -> Array:
+        """The total, counting each gap by whether it points the way that it does in `direction`."""
+        return (self.gap * np.sign(direction.gap)).sum(-1)

@@ -1,0 +1,98 @@
+"""Labelled scores: what calibrators are fitted to and judged on."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from calmon.calibration.scores import LOGIT_LIMIT, Array
+from calmon.errors import CalmonError
+from calmon.schemas.artifact import check_classes
+
+NO_VALUE = "(none)"
+
+
+class Categories(NamedTuple):
+    """A column of names, as an index into `names` for each row."""
+
+    codes: Array
+    names: Sequence[str]
+
+    @classmethod
+    def of(cls, values: Iterable[object]) -> Self:
+        index: dict[str, int] = {}
+        codes = [index.setdefault(segment_name(value), len(index)) for value in values]
+        return cls(np.array(codes, np.intp), list(index))
+
+    def take(self, rows: Array) -> "Categories":
+        return Categories(self.codes[rows], self.names)
+
+    def renamed(self, names: Iterable[str]) -> "Categories":
+        """The same rows under one new name for each old one; names that become equal are merged."""
+        merged = Categories.of(names)
+        return Categories(merged.codes[self.codes], merged.names)
+
+
+def segment_name(value: object) -> str:
+    """A segment's value as the monitor names it once it has been logged as JSON."""
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    return NO_VALUE if value is None else str(value).strip() or NO_VALUE
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`labels` index `classes`, with -1 for any other class. `weights` take the rows back to all traffic."""
+
+    classes: tuple[str, ...]
+    logits: Array
+    labels: Array
+    weights: Array
+    segments: Mapping[str, Categories] = field(default_factory=dict)
+    rebuilt: bool = False
+    """Whether some logits were rebuilt from the top two. They then support a temperature and nothing finer."""
+
+    @classmethod
+    def of(
+        cls,
+        logits: ArrayLike,
+        labels: ArrayLike,
+        classes: Sequence[str] | None = None,
+        weights: ArrayLike | None = None,
+        segments: Mapping[str, Iterable[object]] | None = None,
+    ) -> Self:
+        """Check and wrap plain arrays. `labels` are class indices or names."""
+        scores, truth = np.maximum(np.asarray(logits, float), -LOGIT_LIMIT), np.asarray(labels)
+        if scores.ndim != 2 or not scores.size or not np.isfinite(scores).all():
+            raise CalmonError("logits must be a matrix of finite numbers: a row per example, a column per class")
+        names = tuple(map(str, range(scores.shape[1]) if classes is None else classes))
+        check_classes(names)
+        if truth.dtype.kind in "OU":
+            index = {name: i for i, name in enumerate(names)}
+            truth = np.array([index.get(str(label), -1) for label in truth])
+        if not np.isin(truth, np.arange(-1, len(names))).all():
+            raise CalmonError(f"labels must be class names or indices below {len(names)}")
+        weights = np.ones(len(truth)) if weights is None else np.asarray(weights, float)
+        columns = {name: Categories.of(values) for name, values in (segments or {}).items()}
+        lengths = {len(scores), len(truth), len(weights), *(len(column.codes) for column in columns.values())}
+        if len(lengths) > 1 or scores.shape[1] != len(names):
+            raise CalmonError("logits, labels, classes, weights and segments do not have matching sizes")
+        return cls(names, scores, truth.astype(np.intp), weights, columns)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Array) -> "Sample":
+        segments = {name: column.take(rows) for name, column in self.segments.items()}
+        return Sample(self.classes, self.logits[rows], self.labels[rows], self.weights[rows], segments, self.rebuilt)
+
+    def known(self) -> "Sample":
+        """The rows whose label is one of the classes; a likelihood is defined on no others."""
+        return self if (self.labels >= 0).all() else self.take(self.labels >= 0)
+
+
+def effective_size(weights: Array) -> float:
+    """How many equally weighted rows would be as precise as these."""
+    return float(weights.sum() ** 2 / (weights @ weights)) if len(weights) else 0.0
