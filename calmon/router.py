@@ -1,0 +1,276 @@
+"""The serving-side client. It loads no DuckDB, Kafka or web-server code."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from math import exp, isfinite
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import ArrayLike
+
+from calmon.calibration.calibrators import calibrate
+from calmon.calibration.policy import Decider
+from calmon.calibration.sample import Categories
+from calmon.calibration.scores import LOGIT_LIMIT, Array, binary_logits, top_two
+from calmon.errors import CalmonError
+from calmon.following import Follower, log
+from calmon.schemas.artifact import Artifact
+from calmon.schemas.records import DECISIONS, Decision
+
+_FEW_CLASSES = 100  # up to here, plain Python beats the fixed cost of calling numpy
+_DECISIONS = np.array(DECISIONS, object)
+
+
+class Routed(Struct, gc=False):
+    """What to do with one request."""
+
+    intent: str
+    confidence: float
+    margin: float
+    decision: Decision
+    calibrator_version: str
+    second_intent: str
+    second_confidence: float
+    threshold: float
+    model_version: str
+    logits: list[float]
+    segments: Mapping[str, Any] | None
+
+    def record(self, request_id: str | int, timestamp: datetime | None = None, **fields: Any) -> dict[str, Any]:
+        """The inference record for this request, ready for `json.dumps`. `fields` are added to it."""
+        time = (timestamp or datetime.now(UTC)).isoformat(timespec="milliseconds")
+        return {
+            "timestamp": time.replace("+00:00", "Z"),
+            "request_id": request_id,
+            "model_version": self.model_version,
+            "calibrator_version": self.calibrator_version,
+            "top_intent": self.intent,
+            "calibrated_top_confidence": self.confidence,
+            "second_intent": self.second_intent,
+            "second_confidence": self.second_confidence,
+            "margin": self.margin,
+            "decision": self.decision,
+            "threshold_used": self.threshold,
+            "logits": [max(float(logit), -LOGIT_LIMIT) for logit in self.logits],
+            **(self.segments or {}),
+            **fields,
+        }
+
+
+class RoutedBatch(Struct):
+    """`Routed` as arrays, all from one calibrator. Indexing it gives one request's `Routed`."""
+
+    intent: Array
+    confidence: Array
+    margin: Array
+    decision: Array
+    calibrator_version: str
+    second_intent: Array
+    second_confidence: Array
+    threshold: Array
+    model_version: str
+    logits: Array
+    segments: Mapping[str, Sequence[Any]]
+
+    def __len__(self) -> int:
+        return len(self.intent)
+
+    def __getitem__(self, row: int) -> Routed:
+        return Routed(
+            intent=self.intent[row],
+            confidence=float(self.confidence[row]),
+            margin=float(self.margin[row]),
+            decision=self.decision[row],
+            calibrator_version=self.calibrator_version,
+            second_intent=self.second_intent[row],
+            second_confidence=float(self.second_confidence[row]),
+            threshold=float(self.threshold[row]),
+            model_version=self.model_version,
+            logits=self.logits[row].tolist(),
+            segments={name: values[row] for name, values in self.segments.items()},
+        )
+
+
+class _Serving:
+    """One artifact, prepared. A call reads the router's current one once, so it never mixes two."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self.artifact = artifact
+        self.decider = Decider(artifact.policy, artifact.classes)
+        self.names, self.thresholds = np.array(artifact.classes, object), np.array(self.decider.thresholds)
+        self.beta = 1 / artifact.temperature if artifact.temperature else None
+
+    def batch(self, logits: ArrayLike, segments: Mapping[str, Iterable[Any]]) -> RoutedBatch:
+        artifact, scores = self.artifact, np.asarray(logits, float)
+        if scores.ndim != 2 or scores.shape[1] != len(artifact.classes):
+            raise ValueError(f"expected {len(artifact.classes)} logits for each request, got shape {scores.shape}")
+        if not np.isfinite(scores).all():
+            if not np.isfinite(scores.max(1)).all():
+                raise ValueError("logits must be finite numbers; only -inf, for a masked class, is allowed")
+            scores = np.maximum(scores, -LOGIT_LIMIT)
+        values = {
+            name: column.tolist() if isinstance(column, np.ndarray) else list(column)
+            for name, column in segments.items()
+        }
+        if any(len(column) != len(scores) for column in values.values()):
+            raise ValueError("each segment needs one value for each request")
+        by = getattr(artifact.parameters, "by", None)
+        groups = {name: Categories.of(column) for name, column in values.items() if name == by}
+        two = top_two(calibrate(artifact.parameters, scores, artifact.classes, groups))
+        margin = two.margin
+        return RoutedBatch(
+            intent=self.names[two.top],
+            confidence=two.confidence,
+            margin=margin,
+            decision=_DECISIONS[self.decider.many(two.top, two.confidence, margin)],
+            calibrator_version=artifact.calibrator_version,
+            second_intent=self.names[two.second],
+            second_confidence=two.second_confidence,
+            threshold=self.thresholds[two.top],
+            model_version=artifact.model_version,
+            logits=scores,
+            segments=values,
+        )
+
+
+class Router:
+    """Turns raw logits into a routing decision with the active calibrator. Safe to share between threads."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        """Serve one fixed artifact. `connect` makes a router that follows swaps."""
+        self._serving = _Serving(artifact)
+        self._closed = threading.Event()
+
+    @classmethod
+    def connect(
+        cls,
+        source: str | Path,
+        model_version: str,
+        *,
+        token: str | None = None,
+        poll_seconds: float = 2.0,
+        cache_dir: str | Path | None = None,
+    ) -> Self:
+        """Follow a monitor's URL, its state folder, or an artifact file.
+
+        This call waits for the first calibrator, and takes the cached one if the source has none to give. Later ones
+        arrive on a background thread, which keeps the last good one whatever goes wrong.
+        """
+
+        def follow() -> None:
+            if (alive := reference()) and not alive._closed.is_set():
+                follower = Follower(source, model_version, token, cache_dir)
+                arguments = (reference, follower, alive._closed, poll_seconds)
+                threading.Thread(target=_follow, args=arguments, name="calmon-router", daemon=True).start()
+
+        first = Follower(source, model_version, token, cache_dir)
+        try:
+            router = cls(first.first())
+        finally:
+            first.close()
+        reference = weakref.ref(router)
+        follow()
+        if hasattr(os, "register_at_fork"):  # a pre-forking server's workers inherit no threads
+            os.register_at_fork(after_in_child=follow)
+        return router
+
+    @property
+    def artifact(self) -> Artifact:
+        return self._serving.artifact
+
+    @property
+    def calibrator_version(self) -> str:
+        return self.artifact.calibrator_version
+
+    @property
+    def temperature(self) -> float | None:
+        return self.artifact.temperature
+
+    def route(self, logits: Any, segments: Mapping[str, Any] | None = None) -> Routed:
+        """Route one request. `logits` are in class order, or a map by class name."""
+        serving = self._serving
+        artifact, beta = serving.artifact, serving.beta
+        classes = artifact.classes
+        if hasattr(logits, "tolist"):
+            values = logits.tolist()
+        else:
+            values = (
+                list(logits)
+                if isinstance(logits, list) or not isinstance(logits, Mapping)
+                else _in_order(logits, classes)
+            )
+        if beta and len(values) == len(classes) <= _FEW_CLASSES:
+            ranked = sorted(values)
+            best, next_best, total = ranked[-1], ranked[-2], 0.0
+            for value in values:
+                total += exp((value - best) * beta) if value <= best else float("nan")
+            if isfinite(total) and best != next_best:
+                top, confidence, runner_up = values.index(best), 1 / total, exp((next_best - best) * beta) / total
+                margin = confidence - runner_up
+                # The nudge matches the rounding in `top_two`, so a value on a threshold is decided as in a batch.
+                decision = DECISIONS[serving.decider.one(top, confidence + 5e-13, margin + 5e-13)]
+                return Routed(
+                    classes[top],
+                    confidence,
+                    margin,
+                    decision,
+                    artifact.calibrator_version,
+                    classes[values.index(next_best)],
+                    runner_up,
+                    serving.decider.thresholds[top],
+                    artifact.model_version,
+                    values,
+                    segments,
+                )
+        return serving.batch([values], {name: [value] for name, value in (segments or {}).items()})[0]
+
+    def route_score(self, score: float, segments: Mapping[str, Any] | None = None) -> Routed:
+        """Route one request of a binary model, from the uncalibrated probability of its positive class."""
+        if not 0 <= score <= 1:
+            raise ValueError(f"a score is a probability, not {score}")
+        return self.route(binary_logits(np.array(score, float)), segments)
+
+    def route_batch(self, logits: ArrayLike, segments: Mapping[str, Iterable[Any]] | None = None) -> RoutedBatch:
+        """Route a matrix of logits, one row per request."""
+        return self._serving.batch(logits, segments or {})
+
+    def close(self) -> None:
+        """Stop following. Routing goes on with the last calibrator."""
+        self._closed.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _in_order(logits: Mapping[Any, float], classes: Sequence[str]) -> list[float]:
+    named = {str(name): value for name, value in logits.items()}
+    if named.keys() != set(classes):
+        raise ValueError(
+            f"the logits' names differ from the classes in: {', '.join(sorted(named.keys() ^ set(classes)))}"
+        )
+    return [named[name] for name in classes]
+
+
+def _follow(reference: "weakref.ref[Router]", follower: Follower, closed: threading.Event, seconds: float) -> None:
+    problem = ""
+    while not closed.wait(seconds) and (router := reference()):
+        try:
+            if (artifact := follower.changed()) and artifact != router.artifact:
+                if artifact.classes != router.artifact.classes:
+                    raise CalmonError("the new calibrator has other classes; restart the service to accept it")
+                router._serving = _Serving(artifact)
+                log.info("now serving calibrator %s", artifact.calibrator_version)
+            problem = ""
+        except Exception as error:  # this thread must outlive any fault, or the router would stop following
+            if str(error) != problem:
+                log.warning("keeping calibrator %s: %s", router.calibrator_version, problem := str(error))
+        del router
+    follower.close()
