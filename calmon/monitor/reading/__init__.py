@@ -1,0 +1,1 @@
+"""Turning files, request bodies and Kafka messages into checked rows. Every source ends in `Parser`."""

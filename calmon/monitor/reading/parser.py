@@ -1,0 +1,233 @@
+"""The one validation that every source goes through: raw records in, rows and rejects out."""
+
+import json
+from zoneinfo import ZoneInfo
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calmon.calibration.sample import NO_VALUE
+from calmon.calibration.scores import Array
+from calmon.errors import CalmonError
+from calmon.monitor.catalog import Catalog
+from calmon.monitor.classes import aligned, fold
+from calmon.monitor.columns import (
+    LABELS,
+    REQUESTS,
+    SEGMENT,
+    flags,
+    names_column,
+    present,
+    whole,
+)
+from calmon.monitor.reading import timestamps
+from calmon.monitor.reading.chunks import Chunk
+from calmon.monitor.reading.fields import Extracted
+from calmon.monitor.reading.keys import keys_of
+from calmon.monitor.reading.mapping import NUMBERS, FieldMap
+from calmon.monitor.reading.parsed import Parsed
+from calmon.monitor.reading.scores import ScoreReader, mention_sql
+from calmon.monitor.reading.text import checked_text
+from calmon.monitor.reading.verdicts import Verdicts
+from calmon.monitor.sql import identifier, scratch_session
+from calmon.schemas import limits
+from calmon.schemas.config import Config
+from calmon.schemas.records import DECISIONS
+
+REJECTS = pa.schema(
+    {
+        "source": pa.string(),
+        "position": pa.int64(),
+        "reason": pa.string(),
+        "record": pa.binary(),
+        "envelope": pa.string(),
+    }
+)
+_OVERSIZED_BYTES_KEPT = 4096
+
+
+class Parser:
+    """For one kind of record and one thread. Parsing runs in DuckDB and Arrow, so it releases the GIL."""
+
+    def __init__(self, kind: str, config: Config) -> None:
+        self.kind, self._settings, self._fields = kind, config.input, FieldMap(kind, config)
+        try:
+            ZoneInfo(config.input.time_zone)
+        except (KeyError, ValueError, OSError):
+            raise CalmonError(f"input.time_zone {config.input.time_zone!r} is no zone name like Asia/Tokyo") from None
+        self._session = scratch_session(config.input.time_zone)
+        self._scores = ScoreReader(self._session, self._fields, config.input)
+        self._decisions = {
+            fold(word): DECISIONS.index(name)
+            for word, name in ({n: n for n in DECISIONS} | config.input.decisions).items()
+        }
+        self._statement = self._extraction_sql()
+        if config.input.time_format:
+            try:
+                self._session.rows("SELECT try_strptime('', $1)", config.input.time_format)
+            except duckdb.Error as error:
+                raise CalmonError(f"input.time_format is not usable: {error}") from None
+
+    def parse(self, chunk: Chunk, catalog: Catalog, now: float) -> Parsed:
+        verdicts = Verdicts(len(chunk))
+        text = checked_text(chunk, verdicts)
+        batch = Extracted(self._extract(chunk, text, verdicts), text, self._fields, verdicts)
+        for field in set(NUMBERS) & set(batch.table.column_names):
+            batch.check_number(field)
+        if self.kind == "feedback":
+            columns = self._feedback(batch, catalog, now)
+        else:
+            logits, names = self._scores.read(batch.table, text, verdicts)
+            columns = (
+                self._inference(batch, present(logits), now)
+                if self.kind == "inference"
+                else self._validation(batch, logits)
+            )
+            columns |= {"logits": logits, "names": names}
+            for field in batch.table.column_names:
+                if field.startswith(SEGMENT):
+                    columns[field] = names_column(batch.names(field, lambda name: name or NO_VALUE, free_text=True))
+        rows = pa.table(columns)
+        if self.kind == "inference":
+            _check_classes(rows, catalog, verdicts)
+        rows = rows if verdicts.good.all() else rows.filter(verdicts.good)
+        ids: tuple[str, ...] = ()
+        if self.kind != "validation":
+            ids = tuple(rows["request_id"][:3].to_pylist()) if self.kind == "inference" else ()
+            rows = rows.append_column("key", pa.array(keys_of(whole(rows["request_id"]))))
+            layout = REQUESTS if self.kind == "inference" else LABELS
+            rows = rows.select([*layout.names, *(name for name in rows.column_names if name.startswith(SEGMENT))])
+        rejected = np.array(sorted(verdicts.reasons), np.intp)
+        return Parsed(
+            self.kind, rows, _rejects(chunk, rejected, verdicts), verdicts.good, rejected, verdicts.empty, ids
+        )
+
+    def _extraction_sql(self) -> str:
+        structure, expressions = self._fields.extraction()
+        columns = {"is_json": "r IS NOT NULL"} | expressions
+        for field in set(NUMBERS) & set(expressions):
+            # Infinity marks a value that is there but is no number.
+            columns[field] = (
+                f"CASE WHEN {expressions[field]} <> '' THEN coalesce(try_cast({expressions[field]} AS DOUBLE), 'inf') END"
+            )
+        if "logits" in expressions:
+            columns |= mention_sql(self._fields, expressions)
+        if "timestamp" in expressions:
+            columns["microseconds"] = timestamps.microseconds_sql(expressions["timestamp"], self._settings)
+        selected = ", ".join(f"{expression} AS {identifier(name)}" for name, expression in columns.items())
+        return f"SELECT {selected} FROM (SELECT *, try(json_transform(line, {structure})) AS r FROM lines)"
+
+    def _extract(self, chunk: Chunk, text: pa.Array, verdicts: Verdicts) -> pa.Table:
+        lines = {"line": text}
+        for field, source in self._fields.enveloped.items():
+            values = [chunk.envelope(row).get(source) if chunk.envelope else None for row in range(len(chunk))]
+            lines[f"enveloped_{field.encode().hex()}"] = pa.array(values, pa.string())
+        table = self._session.table(self._statement, lines=pa.table(lines)).combine_chunks()
+        suspects = ~flags(table["is_json"]) | ~flags(pc.starts_with(text, "{"))
+        if (suspects := suspects & verdicts.good).any():
+            trimmed = pc.utf8_trim(text, " \t\r\n\x1a")
+            blank = flags(pc.equal(trimmed, ""))
+            if chunk.envelope:
+                verdicts.skip(blank)
+            verdicts.good &= ~blank  # a blank line is no record at all
+            verdicts.reject(
+                suspects & ~flags(table["is_json"]), "the record is not valid JSON; each must be whole, on one line"
+            )
+            verdicts.reject(suspects & ~flags(pc.starts_with(trimmed, "{")), "the record is not a JSON object")
+        return table
+
+    def _times(self, batch: Extracted, now: float) -> tuple[Array, Array]:
+        parsed, name = whole(batch.table["microseconds"]), self._fields.shown("timestamp")
+        unparsed = whole(batch.table["timestamp"])
+        unparsed = pc.if_else(pc.is_null(parsed), unparsed, None) if parsed.null_count else pa.nulls(len(parsed))
+        return timestamps.resolve(parsed, unparsed, batch.verdicts, self._settings, name, now)
+
+    def _inference(self, batch: Extracted, scored: Array, now: float) -> dict[str, pa.Array]:
+        ids, (times, timed) = batch.ids(), self._times(batch, now)
+        batch.require("timestamp", timed)
+        names = {
+            field: names_column(batch.names(field))
+            for field in ("model_version", "calibrator_version", "top_intent", "second_intent")
+        }
+        batch.require("model_version", present(names["model_version"]))
+        confidence = batch.number("calibrated_top_confidence")
+        needs = f"{self._fields.shown('top_intent')} with {self._fields.shown('calibrated_top_confidence')}"
+        batch.verdicts.reject(
+            ~scored & ~(present(names["top_intent"]) & present(confidence)),
+            f"the record needs logits, probabilities or score, or else {needs}",
+        )
+        words = batch.names("decision")
+        decision = np.array([self._decisions.get(fold(word), -2) if word else -1 for word in words.names], np.int8)[
+            words.codes
+        ]
+        batch.verdicts.reject(
+            decision == -2,
+            f"{self._fields.shown('decision')} is not one of {', '.join(DECISIONS)}; map other words in input.decisions",
+        )
+        return {
+            "request_id": ids,
+            "time": pa.array(times // 1000),
+            "model": names["model_version"],
+            "calibrator": names["calibrator_version"],
+            "top": names["top_intent"],
+            "confidence": confidence,
+            "second": names["second_intent"],
+            "second_confidence": batch.number("second_confidence"),
+            "margin": batch.number("margin"),
+            "decision": pa.array(decision, mask=decision < 0),
+            "threshold": batch.number("threshold_used"),
+        }
+
+    def _feedback(self, batch: Extracted, catalog: Catalog, now: float) -> dict[str, pa.Array]:
+        ids, (times, timed) = batch.ids(), self._times(batch, now)
+        label = batch.label("resolved_intent", catalog)
+        source = names_column(batch.names("label_source"))
+        self._skip_unlabelled(batch, "resolved_intent", label)
+        return {"request_id": ids, "label_time": pa.array(times, mask=~timed), "label": label, "source": source}
+
+    def _validation(self, batch: Extracted, logits: pa.Array) -> dict[str, pa.Array]:
+        batch.verdicts.reject(~present(logits), "the record needs logits, probabilities or score")
+        label = names_column(batch.names("label"))
+        return {"label": label, "weight": whole(batch.table["sample_weight"])}
+
+    def _skip_unlabelled(self, batch: Extracted, field: str, label: pa.Array) -> None:
+        """A null label says nothing; a record with no such field at all is more likely a wrong mapping."""
+        unlabelled = ~present(label) & batch.verdicts.good
+        if unlabelled.any() and field in self._fields.paths:
+            statement = f"SELECT json_exists(line, {self._fields.pointer(field)}) AS found FROM lines"
+            found = ~unlabelled
+            found[unlabelled] = flags(
+                self._session.table(statement, lines=pa.table({"line": batch.text.filter(unlabelled)}))["found"]
+            )
+            batch.require(field, found)
+        batch.verdicts.skip(unlabelled)
+
+
+def _check_classes(rows: pa.Table, catalog: Catalog, verdicts: Verdicts) -> None:
+    if rows["logits"].null_count == len(rows):
+        return
+    for group in catalog.groups(rows.select(["model", "calibrator", "logits", "names"])):
+        if group.model:
+            misfits = np.zeros(len(rows), bool)
+            misfits[group.index] = present(group.rows["logits"]) & ~aligned(group.rows, group.model.classes)[0]
+            classes = f"the {len(group.model.classes)} classes of {group.model.baseline.model_version}"
+            verdicts.reject(misfits, f"the scores do not match {classes}, in number or by name")
+
+
+def _rejects(chunk: Chunk, rows: Array, verdicts: Verdicts) -> pa.Table:
+    if not len(rows):
+        return _NO_REJECTS
+    records = [record.rstrip(b"\r\n") for record in chunk.records.take(rows).to_pylist()]
+    columns = [
+        pa.repeat(chunk.source, len(rows)),
+        chunk.positions[rows],
+        [verdicts.reasons[row] for row in rows.tolist()],
+        [record[:_OVERSIZED_BYTES_KEPT] if len(record) > limits.RECORD_BYTES else record for record in records],
+        [json.dumps(chunk.envelope(row)) if chunk.envelope else None for row in rows.tolist()],
+    ]
+    return pa.table(columns, schema=REJECTS)
+
+
+_NO_REJECTS = REJECTS.empty_table()

@@ -1,0 +1,36 @@
+"""What a sample looks like to the rules when a given calibrator serves it."""
+
+import numpy as np
+import pyarrow as pa
+
+from calmon.calibration.cells import MEASURES
+from calmon.calibration.sample import Categories, Sample, effective_size
+from calmon.monitor.catalog import Activation, Catalog, Model, Reference, Standing
+from calmon.monitor.columns import REQUESTS, SEGMENT, matrix_column, names_column
+from calmon.monitor.tally import Tallier, TallySettings
+from calmon.schemas.artifact import Artifact
+
+
+def reference_of(sample: Sample, artifact: Artifact, settings: TallySettings) -> Reference:
+    """The sample goes through the same sums as live traffic, so that the two compare like with like."""
+    size, version = len(sample), artifact.calibrator_version
+    model = Model(Standing(version, (Activation(version, 0, "baseline"),)), {version: artifact}, {})
+    tallier = Tallier(Catalog({artifact.model_version: model}), settings)
+    zeros = np.zeros(size, np.intp)
+    rows = pa.table(
+        {column.name: pa.nulls(size, column.type) for column in REQUESTS}
+        | {SEGMENT + field: names_column(column) for field, column in sample.segments.items()}
+        | {
+            "time": zeros,
+            "model": names_column(Categories(zeros, [artifact.model_version])),
+            "logits": matrix_column(sample.logits.astype(float)),
+            "label": names_column(Categories(sample.labels + 1, ["(outside)", *sample.classes])),
+            "source": pa.nulls(size, pa.string()),
+        }
+    )
+    sums = pa.concat_tables([tallier.requests(rows, sample.weights / sample.weights.mean()), tallier.labels(rows)])
+    sums = sums.group_by(["field", "value", "cell"], use_threads=False).aggregate([(name, "sum") for name in MEASURES])
+    packed = [
+        (row["field"], row["value"], row["cell"], [row[f"{name}_sum"] for name in MEASURES]) for row in sums.to_pylist()
+    ]
+    return Reference(packed, effective_size(sample.weights))

@@ -1,0 +1,65 @@
+"""The scores behind stored requests: logged logits where there are any, else rebuilt from the top two classes."""
+
+import numpy as np
+import pyarrow as pa
+
+from calmon.calibration.calibrators import calibrate
+from calmon.calibration.rebuild import LIKELY, lift_zeros, rounding_step, spread_top_two
+from calmon.calibration.scores import Array, TopTwo, logits_of
+from calmon.monitor.catalog import Model
+from calmon.monitor.classes import aligned, class_of
+from calmon.monitor.columns import ABSENT, categories, numbers, segment_columns
+from calmon.schemas.artifact import Artifact
+
+
+def logged_top_two(rows: pa.Table, classes: tuple[str, ...]) -> TopTwo:
+    confidence, runner_up = numbers(rows["confidence"]), numbers(rows["second_confidence"])
+    runner_up = np.where(np.isnan(runner_up), (confidence - numbers(rows["margin"])).round(12).clip(0), runner_up)
+    top, second = (class_of(categories(rows[name]), classes) for name in ("top", "second"))
+    return TopTwo(top, confidence, second, runner_up)
+
+
+def served_probabilities(rows: pa.Table, model: Model, artifact: Artifact) -> tuple[Array, Array]:
+    """The calibrated probabilities that complete `rows` were served with, and where they are exact."""
+    two = logged_top_two(rows, model.classes)
+    exact, logits = aligned(rows, model.classes)
+    probabilities = np.empty((len(rows), len(model.classes)))
+    probabilities[exact] = calibrate(artifact.parameters, logits, model.classes, segment_columns(rows.filter(exact)))
+    probabilities[~exact] = spread_top_two(TopTwo(*(part[~exact] for part in two)), len(model.classes))
+    # Under a calibrator that calmon does not hold, the logged confidence is all that is sure.
+    foreign = np.flatnonzero(exact & ~_is_registered(rows, model) & (two.top >= 0))
+    own = probabilities[foreign, two.top[foreign]]
+    probabilities[foreign] *= ((1 - two.confidence[foreign]) / np.maximum(1 - own, 1e-300))[:, None]
+    probabilities[foreign, two.top[foreign]] = two.confidence[foreign]
+    return probabilities, exact | model.binary
+
+
+def raw_logits(
+    rows: pa.Table, model: Model, artifact: Artifact, labels: Array | None = None, guess: float = LIKELY
+) -> tuple[Array, Array]:
+    """Which of the complete `rows` have raw logits or can have them rebuilt, and those logits.
+
+    Rebuilding undoes the logged calibrator, which must therefore be a known temperature. `guess` places the values
+    that rounding turned to 0.
+    """
+    usable, logits = aligned(rows, model.classes)
+    logits = lift_zeros(logits, guess).astype(np.float32, copy=False)
+    if usable.all() or artifact.temperature is None:
+        return usable, logits
+    two = logged_top_two(rows, model.classes)
+    unswapped = model.activation_at(numbers(rows["time"])) == 0
+    calibrators = categories(rows["calibrator"])
+    unnamed = np.array([name == ABSENT for name in calibrators.names])[calibrators.codes]
+    rebuilt = ~usable & (two.top >= 0) & (_is_registered(rows, model) | (unnamed & unswapped))
+    two = TopTwo(*(part[rebuilt] for part in two))
+    least = guess * rounding_step(two.confidence)
+    truth = two.top if labels is None else np.where(labels[rebuilt] < 0, two.top, labels[rebuilt])
+    spread = spread_top_two(two, len(model.classes), least, model.standing.tail_classes, truth)
+    matrix = np.empty((len(rows), len(model.classes)), np.float32)
+    matrix[usable], matrix[rebuilt] = logits, logits_of(spread) * artifact.temperature
+    return usable | rebuilt, matrix[usable | rebuilt]
+
+
+def _is_registered(rows: pa.Table, model: Model) -> Array:
+    calibrators = categories(rows["calibrator"])
+    return np.array([name in model.artifacts for name in calibrators.names])[calibrators.codes]

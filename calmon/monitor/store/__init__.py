@@ -1,0 +1,1 @@
+"""The DuckDB file: raw rows, hourly sums and the monitor's own state."""
