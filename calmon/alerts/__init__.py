@@ -1,0 +1,1 @@
+"""Rules decide, the engine keeps their state, and the outbox delivers."""

@@ -1,0 +1,160 @@
+"""The data that rules are handed: one model version's recent past, as of one moment."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from calmon.calibration.estimates import Estimate
+from calmon.calibration.sample import NO_VALUE
+from calmon.calibration.scores import Array, ratio
+from calmon.monitor.catalog import Catalog, Model, Reference, Served
+from calmon.monitor.cube import Cube
+from calmon.monitor.history import ALL_TRAFFIC, Arrivals, History, Timeline
+from calmon.schemas.alerts import Alert, alert_key
+from calmon.schemas.config import Config
+from calmon.schemas.runs import Run
+from calmon.schemas.times import HOUR, hour_after, hour_of
+
+LOOKBACK_HOURS = 14 * 24
+LABEL_PATIENCE_HOURS = 7 * 24
+_LADDER = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 168, 336)
+
+
+def ladder(hours: int) -> tuple[int, ...]:
+    """Windows from one hour up to `hours`, so that a sharp change is seen early and a slight one at all."""
+    return (*(span for span in _LADDER if span < hours), hours)
+
+
+def labelled_until(requests: Array, labels: Array) -> int:
+    """How many of these hours to judge: trailing ones whose labels have mostly not come yet are left out."""
+    usual = ratio(labels.sum(), requests.sum(), 0)
+    arrived = np.flatnonzero((labels > 0) & (labels >= usual * requests / 4))
+    if not len(arrived) or not requests[-12:].any():
+        return len(labels)
+    return max(int(arrived[-1]) + 1, len(labels) - LABEL_PATIENCE_HOURS)
+
+
+@dataclass(frozen=True)
+class Moment:
+    """What all model versions share. `alerts` is updated as each rule is evaluated."""
+
+    now: float
+    config: Config
+    history: History
+    catalog: Catalog
+    alerts: Mapping[str, Alert]
+    runs: Mapping[str, Run]
+    """The latest refit of each model version."""
+
+    def with_state(self, catalog: Catalog, alerts: Mapping[str, Alert]) -> "Moment":
+        """The same moment with another catalog and alerts, keeping what was already read."""
+        moment = copy(self)
+        vars(moment).update(catalog=catalog, alerts=alerts)
+        return moment
+
+    @cached_property
+    def end(self) -> int:
+        return hour_after(self.now)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return self.history.timeline(self.end - LOOKBACK_HOURS, self.end)
+
+    @cached_property
+    def arrivals(self) -> Arrivals:
+        return self.history.arrivals(self.end - LOOKBACK_HOURS, self.end)
+
+
+@dataclass(frozen=True)
+class Context:
+    """Its windows hold only the traffic of the calibrator now serving, which is compared with its own reference."""
+
+    moment: Moment
+    name: str
+    _cubes: dict[object, Cube] = field(default_factory=dict)
+
+    @cached_property
+    def model(self) -> Model | None:
+        return self.moment.catalog.models.get(self.name)
+
+    def alert(self, rule: str, segment: dict[str, str] | None = None) -> Alert | None:
+        return self.moment.alerts.get(alert_key(rule, self.name, segment or {}))
+
+    def firing(self, rule: str, segment: dict[str, str] | None = None) -> Alert | None:
+        alert = self.alert(rule, segment)
+        return alert if alert and alert.state == "firing" else None
+
+    def traffic(self, served: Served = ALL_TRAFFIC) -> tuple[Array, Array]:
+        """Requests and labels in each hour of the lookback."""
+        timeline = self.moment.timeline
+        mine = np.array([model == self.name and served.includes(logged) for model, logged in timeline.names], float)
+        return mine @ timeline.requests, mine @ timeline.labels
+
+    @cached_property
+    def serving(self) -> str | None:
+        """The active calibrator once routers have taken it up; until then, the one that they use most."""
+        if not self.model:
+            return None
+        active, hours = self.model.active.calibrator_version, np.flatnonzero(self.traffic()[0])
+        latest = {active: 0.0}
+        for (model, logged), requests in zip(*self.moment.timeline[:2], strict=True):
+            if model == self.name:
+                version = self.model.behind(logged).calibrator_version
+                latest[version] = latest.get(version, 0) + requests[hours[-2:]].sum()
+        return active if latest[active] >= sum(latest.values()) / 4 else max(latest, key=latest.__getitem__)
+
+    @cached_property
+    def served(self) -> Served:
+        return self.model.served_by(self.serving) if self.model and self.serving else ALL_TRAFFIC
+
+    @cached_property
+    def reference(self) -> Reference | None:
+        return self.model.references[self.serving] if self.model and self.serving else None
+
+    @cached_property
+    def start(self) -> int:
+        """A calibrator that is back in service is not judged on its earlier turn."""
+        steps = [step for step in self.model.standing.activations if step.version == self.serving] if self.model else []
+        return hour_of(steps[-1].time) if len(steps) > 1 else 0
+
+    @cached_property
+    def labelled_end(self) -> int:
+        return self.moment.end - LOOKBACK_HOURS + labelled_until(*self.traffic(self.served))
+
+    @cached_property
+    def hours_served(self) -> float:
+        hours = np.flatnonzero(self.traffic(self.served)[0])
+        first = self.moment.end - LOOKBACK_HOURS + int(hours[0]) if len(hours) else self.moment.end
+        return self.moment.now / HOUR - max(first, self.start)
+
+    def periods(
+        self, ages: Sequence[int], fields: Sequence[str] = (), labelled: bool = True, flat: bool = False
+    ) -> Cube:
+        """Back-to-back periods, oldest first, that start these many hours before the end. `ages` descend."""
+        key = (tuple(ages), tuple(fields), labelled, flat)
+        if key not in self._cubes:
+            end = self.labelled_end if labelled else self.moment.end
+            edges = [max(end - age, min(self.start, end)) for age in (*ages, 0)]
+            self._cubes[key] = self.moment.history.cube(self.name, fields, edges, self.served, flat)
+        return self._cubes[key]
+
+    def trailing(
+        self, spans: Sequence[int], fields: Sequence[str] = (), labelled: bool = True, flat: bool = False
+    ) -> Cube:
+        """The last `span` hours for each of the ascending `spans`."""
+        cube = self.periods(spans[::-1], fields, labelled, flat)
+        return Cube(cube.slices, cube.cells.combined(np.tri(len(spans))[:, ::-1]))
+
+    def worst_segments(self, hours: int) -> list[dict[str, object]]:
+        """The segment values that add most miscalibration to the whole."""
+        cube = self.trailing([hours], self.moment.config.slicings)
+        estimate = Estimate(cube.cells[0])
+        harm = np.where(estimate.known, estimate.gaps.at_least(2) * np.sqrt(estimate.requests), 0)
+        ranked = [i for i in np.argsort(-harm).tolist() if i and harm[i] > 0 and cube.slices[i][1] != NO_VALUE]
+        return [
+            {"segment": dict([cube.slices[i]]), "ece": float(estimate.ece[i]), "labels": int(estimate.labels[i])}
+            for i in ranked[:3]
+        ]

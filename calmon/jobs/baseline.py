@@ -1,0 +1,42 @@
+"""A baseline from a validation sample."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from calmon.calibration.fitting import fit
+from calmon.calibration.rebuild import tail_size
+from calmon.calibration.sample import Sample
+from calmon.errors import CalmonError
+from calmon.monitor.catalog import Reference
+from calmon.monitor.reference import reference_of
+from calmon.monitor.tally import TallySettings
+from calmon.schemas.artifact import Artifact, Temperature
+from calmon.schemas.config import Config
+
+
+def baseline_of(
+    sample: Sample,
+    model_version: str,
+    config: Config,
+    temperature: float | None = None,
+    calibrator_version: str | None = None,
+    prior: Mapping[str, float] | None = None,
+) -> tuple[Artifact, Reference]:
+    """With no `temperature`, it is fitted. With no `calibrator_version`, the registry gives one."""
+    parameters = fit("temperature", sample) if temperature is None else Temperature(temperature)
+    assert isinstance(parameters, Temperature)
+    evidence: dict[str, Any] = {"labels": len(sample), "fitted": temperature is None}
+    evidence["tail_classes"] = tail_size(sample.logits, parameters.temperature)
+    if prior:
+        if prior.keys() != set(sample.classes) or min(prior.values()) <= 0:
+            raise CalmonError("the prior needs a positive share for each class, and for no other name")
+        evidence["prior"] = dict(prior)
+    artifact = Artifact(
+        model_version=model_version.strip(),
+        calibrator_version=(calibrator_version or "").strip(),
+        classes=sample.classes,
+        parameters=parameters,
+        policy=config.policy,
+        evidence=evidence,
+    )
+    return artifact, reference_of(sample, artifact, TallySettings.of(config))

@@ -1,0 +1,52 @@
+"""After a promotion: whether the labels since then show the new calibrator to be worse than the one it replaced."""
+
+from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.calibration.assess import Assessment
+from calmon.calibration.fitting import predict
+from calmon.jobs.gate import overall_gain
+from calmon.jobs.registry import previous_version
+from calmon.monitor.labelled import labelled_window
+from calmon.monitor.tally import Tallier
+from calmon.schemas.times import DAY, hour_of
+
+_SIGMAS = 3.5
+_FEWEST_LABELS = 200
+_GROWTH = 1.2
+
+
+class Probation:
+    """It looks again only when the labels have grown by a fifth, which keeps it cheap and its looks few."""
+
+    def __init__(self) -> None:
+        self._looked: dict[tuple[str, float], float] = {}
+
+    def failure(self, context: Context, tallier: Tallier) -> str | None:
+        """Why the active calibrator should be rolled back, if it should."""
+        model, moment = context.model, context.moment
+        if not model or model.standing.pinned:
+            return None
+        swap, previous = model.standing.activations[-1], previous_version(model)
+        if (
+            swap.kind != "promotion"
+            or not previous
+            or moment.now - swap.time >= moment.config.refit.probation_days * DAY
+        ):
+            return None
+        first = moment.end - LOOKBACK_HOURS
+        own = context.traffic(model.served_by(swap.version))[0].nonzero()[0] if not context.start else ()
+        start = min(hour_of(swap.time), first + int(own[0]) if len(own) else moment.end)
+        labels, key = float(context.traffic()[1][max(start - first, 0) :].sum()), (context.name, swap.time)
+        if labels < max(_FEWEST_LABELS, self._looked.get(key, 0) * _GROWTH):
+            return None
+        self._looked[key] = labels
+        sample = labelled_window(moment.history, tallier, context.name, [start, moment.end]).sample.known()
+        if len(sample) < _FEWEST_LABELS:
+            return None
+        new, old = (
+            Assessment(sample, predict(artifact.parameters, sample))
+            for artifact in (model.active, model.artifacts[previous])
+        )
+        gain = overall_gain(new, old)
+        if gain.sigmas > _SIGMAS and gain.mean > moment.config.refit.min_nll_gain * new.nll:
+            return f"On {len(sample):,} labels since the swap, NLL is {new.nll:.4f} under {swap.version} and {old.nll:.4f} under {previous}."
+        return None
