@@ -1,0 +1,3 @@
+from calmon.cli import main
+
+main()

@@ -1,0 +1,45 @@
+"""The `calmon` command. Each command imports what it needs as it runs, which keeps `--help` quick."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from calmon.cli import alerts, calibrators, figures, loading, running, toolbox, upkeep
+from calmon.errors import CalmonError
+
+
+class _Main(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (CalmonError, OSError) as error:
+            from calmon.cli.output import printable
+
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(
+    cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110}
+)
+@click.version_option(package_name="calmon")
+def calmon() -> None:
+    """Watch a classifier's calibration, page when it breaks, and refit and hot-swap its temperature.
+
+    New here? Run `calmon demo`.
+    """
+
+
+for module in (running, loading, figures, alerts, calibrators, toolbox, upkeep):
+    for command in module.COMMANDS:
+        calmon.add_command(command)
+
+
+def main() -> None:
+    # The matrices here are small, and OpenBLAS's idle threads would spin on the cores that DuckDB needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    calmon(prog_name="calmon")

@@ -1,0 +1,111 @@
+"""Commands for alerts and silences."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from calmon.cli import options
+from calmon.cli.output import say, show
+
+if TYPE_CHECKING:
+    from calmon.cli.place import Place
+
+
+@click.command()
+@click.option("--all", "everything", is_flag=True, help="Also show the rules that are ok or have too little data.")
+@click.option("--history", is_flag=True, help="Show each firing, resolution and notice.")
+@click.option("--limit", type=int, default=200, help="How much of the history to show.")
+@options.as_json
+@options.placed
+def alerts(place: "Place", everything: bool, history: bool, limit: int, as_json: bool) -> None:
+    """Show the current alerts, or their history. Rules run in the daemon and in `backtest`, not in `ingest`."""
+    rows = (
+        place.call("GET", "/v1/alerts/history", limit=limit)
+        if history
+        else place.call("GET", "/v1/alerts", everything=everything)
+    )
+    columns = [
+        "since",
+        "state",
+        "severity",
+        "rule",
+        "model=model_version",
+        "segment",
+        "summary",
+        *([] if history else ["silenced", "key"]),
+    ]
+    show(rows, columns, as_json, "No alerts.")
+
+
+@click.command()
+@click.argument("key")
+@options.placed
+def resolve(place: "Place", key: str) -> None:
+    """End a firing alert by hand, as when its segment no longer exists. KEY is from `calmon alerts`."""
+    say(
+        f"Resolved {place.call('POST', '/v1/alerts/{key}/resolve', key=key)['rule']}. It fires again if its cause is still there."
+    )
+
+
+@click.command("test-alert")
+@click.argument("receiver")
+@options.placed
+def test_alert(place: "Place", receiver: str) -> None:
+    """Send a test page, and its resolution, to one receiver."""
+    with place.opened(create=True):
+        place.call("POST", "/v1/receivers/{name}/test", name=receiver)
+    say(f"{receiver} accepted the test alert and its resolution.")
+
+
+@click.group()
+def silence() -> None:
+    """Hold back notifications for a while. Silenced alerts still fire, and refits still run."""
+
+
+_SILENCE = ("id", "expires_at", "rules", "model=model_version", "segment", "comment")
+
+
+@silence.command("add")
+@click.option("--for", "duration", required=True, metavar="DURATION", help="Such as 90m, 12h or 7d.")
+@click.option("--rule", "rules", multiple=True, metavar="NAME", help="Only this rule. Repeatable.")
+@click.option("--segment", multiple=True, metavar="FIELD=VALUE", help="Only this segment.")
+@click.option("--model-version", metavar="V", default="*", help="Only this model version; * is a wildcard.")
+@click.option("--comment", default="", help="Why.")
+@options.as_json
+@options.placed
+def add_silence(
+    place: "Place",
+    duration: str,
+    rules: Sequence[str],
+    segment: Sequence[str],
+    model_version: str,
+    comment: str,
+    as_json: bool,
+) -> None:
+    """Silence the matching alerts.
+
+    Example: calmon silence add --rule class_mix_shift --for 3d --comment 'spring sale'
+    """
+    match = {"rules": rules, "segment": options.pairs(segment, "--segment"), "model_version": model_version}
+    show([place.call("POST", "/v1/silences", duration=duration, match=match, comment=comment)], _SILENCE, as_json)
+
+
+@silence.command("list")
+@options.as_json
+@options.placed
+def list_silences(place: "Place", as_json: bool) -> None:
+    """Show the silences that have not expired."""
+    show(place.call("GET", "/v1/silences"), _SILENCE, as_json, "No silences.")
+
+
+@silence.command("remove")
+@click.argument("silence_id", metavar="ID")
+@options.placed
+def remove_silence(place: "Place", silence_id: str) -> None:
+    """End a silence early."""
+    place.call("DELETE", "/v1/silences/{id}", id=silence_id)
+    say(f"Ended {silence_id}.")
+
+
+COMMANDS = [alerts, resolve, test_alert, silence]

@@ -1,0 +1,172 @@
+"""Commands that report figures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from calmon.cli import options
+from calmon.cli.loading import backtest
+from calmon.cli.output import cell, print_json, say, show
+
+if TYPE_CHECKING:
+    from calmon.cli.place import Place
+
+_FIGURES = (
+    "requests",
+    "labels",
+    "coverage",
+    "confidence=avg_top_confidence",
+    "accuracy=accuracy_estimate",
+    "ECE=ece_estimate",
+    "ECE 95%=ece_estimate_interval",
+)
+_LABEL_FREE = "Mean confidence is also the label-free estimate of accuracy; it holds only while calibration does."
+
+
+def _notes(rows: Sequence[dict[str, Any]]) -> None:
+    kinds = {row["ece_kind"].replace("_", "-") for row in rows}
+    if kinds:
+        say(f"\nAccuracy and ECE ({' and '.join(sorted(kinds))}) are estimates for all traffic. {_LABEL_FREE}")
+
+
+@click.command()
+@options.time_range
+@options.model_version
+@options.as_json
+@options.placed
+def hourly(place: "Place", as_json: bool, **selection: Any) -> None:
+    """Print the hourly records."""
+    rows = place.call("GET", "/v1/hourly", **selection)
+    show(
+        rows,
+        ["hour=window_start", "model=model_version", *_FIGURES, "KL=kl_divergence_vs_train", "alert"],
+        as_json,
+        "No hour has requests.",
+    )
+    if not as_json:
+        _notes(rows)
+
+
+@click.command()
+@options.time_range
+@click.option(
+    "--by",
+    metavar="FIELD",
+    help="A segment field, top_intent, class_group, decision, calibrator_version or label_source.",
+)
+@options.model_version
+@options.as_json
+@options.placed
+def metrics(place: "Place", as_json: bool, by: str | None, **selection: Any) -> None:
+    """Print the figures over a range: by default, all data.
+
+    Example: calmon metrics --from 2026-04-20 --by text_language
+    """
+    rows = place.call("GET", "/v1/metrics", by=by, **selection)
+    auc = ["AUC=auc"] * any(row.get("auc") for row in rows)
+    columns = (
+        ["labels", "accuracy=accuracy_labelled", "excluded"]
+        if by == "label_source"
+        else [*_FIGURES, "MCE=mce", "NLL=nll", "Brier=brier", *auc]
+    )
+    show(
+        rows, ["model=model_version", *([by] if by else []), *columns], as_json, "There are no requests in that range."
+    )
+    if as_json or by == "label_source":
+        return
+    for row in () if by else rows:
+        say(f"\nReliability of {row['model_version']}, {row['window_start']} to {row['window_end']}")
+        show(
+            [b for b in row["reliability"] if b["requests"]],
+            ["from=bin_start", "to=bin_end", "requests", "labels", "predicted", "observed", "95%=observed_interval"],
+        )
+        if row["unlabelled_strata"]:
+            say(f"No labels in {', '.join(row['unlabelled_strata'])}: {row['unlabelled_share']:.1%} of traffic.")
+        if row["labels_outside_classes"]:
+            say(f"Labels outside the class list: {cell(row['labels_outside_classes'])}")
+    _notes(rows)
+
+
+@click.command()
+@options.as_json
+@options.placed
+def status(place: "Place", as_json: bool) -> None:
+    """Show the model versions, what became of the records, and whatever is failing."""
+    found = place.call("GET", "/v1/status")
+    if as_json:
+        print_json([found])
+        return
+    columns = [
+        "model=model_version",
+        "requests",
+        "labels",
+        "newest_hour",
+        "calibrator=calibrator_version",
+        "T=temperature",
+        "adopted",
+        "last_refit",
+    ]
+    show(found["models"], columns, empty="No model version yet.")
+    click.echo()
+    streams = [{"stream": stream} | counts for stream, counts in found["streams"].items()]
+    show(streams, ["stream", "stored", "repeated", "rejected", "too_late", "empty", "last received=last_hour"])
+    say(
+        f"\n{found['labels']['unmatched']:,} labels unmatched; {found['quarantined']:,} records in quarantine; {found['firing']} alerts firing."
+    )
+    say("The daemon is running." if "problems" in found else "The daemon is not running.")
+    lines = [f"Kafka lag: {cell(found['kafka_lag'])}"] if found.get("kafka_lag") else []
+    lines += [
+        f"Receiver {name}: {row['waiting']} waiting" for name, row in found["receivers"].items() if row["waiting"]
+    ]
+    lines += [
+        f"FAILING {name}: {text}"
+        for name, text in (found.get("problems", {}) | found.get("receiver_problems", {})).items()
+    ]
+    for line in [*lines, *found["warnings"]]:
+        say(line)
+
+
+@click.command()
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="calmon-report.html",
+    help="The HTML file to write.",
+)
+@options.time_range
+@options.logs
+@options.model_version
+@options.placed
+def report(place: "Place", output: Path, inference: Sequence[str], feedback: Sequence[str], **selection: Any) -> None:
+    """Write the dashboard's views as one HTML file: of the last 30 stored days, a range, or a backtest of log files."""
+    from calmon.disk import write_atomically
+
+    if inference or feedback:
+        if selection["start"] or selection["end"]:
+            raise click.UsageError("a backtest's report covers all of its logs, so it takes no --from or --to")
+        where = {"state": place.folder.path, "config": place.config_path, "model_version": selection["model_version"]}
+        click.get_current_context().invoke(backtest, inference=inference, feedback=feedback, report=output, **where)
+    else:
+        write_atomically(output, place.call("GET", "/local/report", **selection))
+        say(f"Wrote {output}")
+
+
+@click.command()
+@click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
+@options.time_range
+@options.model_version
+@options.placed
+def export(place: "Place", output: Path, **selection: Any) -> None:
+    """Write the labelled requests of a range, by default the refit window, as Parquet."""
+    from calmon.disk import write_atomically
+
+    if output.suffix.lower() != ".parquet":
+        raise click.UsageError("the export is Parquet, so give a name that ends in .parquet")
+    write_atomically(output, place.call("GET", "/v1/export", **selection), 0o600)
+    say(f"Wrote {output}")
+
+
+COMMANDS = [hourly, metrics, status, report, export]

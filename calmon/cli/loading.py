@@ -1,0 +1,188 @@
+"""Commands that read log files."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from calmon.cli import options
+from calmon.cli.output import event_line, is_news, print_json, progress, say, show
+from calmon.errors import CalmonError
+
+if TYPE_CHECKING:
+    from calmon.cli.place import Place
+    from calmon.monitor.reading.parsed import Parsed
+    from calmon.schemas.records import Counts
+
+COUNTS = ("stored", "repeated", "rejected", "too_late", "empty")
+
+
+@click.command()
+@options.logs
+@options.as_json
+@options.placed
+def ingest(place: "Place", inference: Sequence[str], feedback: Sequence[str], as_json: bool) -> None:
+    """Load logs and labels from JSON Lines, CSV or Parquet files, compressed or not.
+
+    Example: calmon ingest --inference 'logs/*.jsonl.gz' --feedback labels.csv
+    """
+    from calmon.cli.reading import Reading
+
+    reading = Reading(inference, feedback)
+    with place.opened(create=True) as monitor:
+        reading.run(place.setup(), monitor.apply)
+        labels = place.call("GET", "/local/unmatched")
+    rows: list[dict[str, Any]] = [
+        {
+            "stream": stream,
+            **{name: getattr(count, name) for name in COUNTS},
+            "unmatched": labels["unmatched"] if stream == "feedback" else None,
+        }
+        for stream, count in reading.counts.items()
+    ]
+    show(rows, ["stream", *COUNTS, "unmatched"], as_json)
+    reading.explain()
+    if labels["request_ids"] and labels["unmatched"] > 0.8 * labels["labels"]:
+        say(
+            f"Most labels match no request. Label ids look like {labels['label_ids']}, and request ids like {labels['request_ids']}.",
+            to_stderr=True,
+        )
+    reading.finish()
+
+
+@click.command()
+@options.logs
+@options.as_json
+@options.placed
+def check(place: "Place", inference: Sequence[str], feedback: Sequence[str], as_json: bool) -> None:
+    """Try a sample against the config and explain what would be rejected. Nothing is stored.
+
+    It fails if any record would be rejected.
+    """
+    from calmon.cli.reading import Reading
+    from calmon.monitor.columns import SEGMENT, categories
+    from calmon.schemas.records import Counts
+
+    reading, setup, seen = Reading(inference, feedback), place.setup(), set[str]()
+
+    def count(batches: list["Parsed"]) -> dict[str, "Counts"]:
+        for rows in (batch.rows for batch in batches):
+            seen.update(
+                name
+                for name in rows.column_names
+                if name.startswith(SEGMENT) and {*categories(rows[name]).names} - {"(none)"}
+            )
+        return {
+            batches[0].kind: sum(
+                (Counts(len(b.rows), rejected=len(b.rejects), empty=b.empty) for b in batches), Counts()
+            )
+        }
+
+    reading.run(setup, count)
+    rows = [
+        {"stream": stream, "usable": c.stored, "rejected": c.rejected, "empty": c.empty}
+        for stream, c in reading.counts.items()
+    ]
+    show([*rows, *(reading.rejects() if as_json else ())], ["stream", "usable", "rejected", "empty"], as_json)
+    reading.explain()
+    if inference and (absent := [name for name in setup.config.segments if SEGMENT + name not in seen]):
+        say(f"No usable record has the segment field {' or '.join(absent)}.", to_stderr=True)
+    reading.finish()
+    if reading.reasons:
+        raise CalmonError(f"{reading.reasons.total():,} records would be rejected")
+
+
+@click.command()
+@options.logs
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the dashboard's views to this HTML file.",
+)
+@options.model_version
+@options.as_json
+@options.placed
+def backtest(
+    place: "Place",
+    inference: Sequence[str],
+    feedback: Sequence[str],
+    report: Path | None,
+    model_version: str | None,
+    as_json: bool,
+) -> None:
+    """What would have paged me? Replay logs through the whole loop, from the baseline in the state folder.
+
+    It notifies no one and leaves the state as it is. --model-version chooses the report's model.
+    """
+    import tempfile
+    import time
+
+    from calmon.cli.reading import Reading
+    from calmon.disk import write_atomically
+    from calmon.jobs.backtest import Backtest
+
+    if not inference:
+        raise click.UsageError("a backtest needs --inference")
+    reading, setup, totals = Reading(inference, feedback), place.setup(), Counter[str]()
+    if not setup.catalog.models:
+        raise CalmonError(f"there is no baseline in {place.folder.path}; record one with `calmon baseline`")
+    with (
+        tempfile.TemporaryDirectory(prefix="calmon-") as scratch,
+        Backtest(Path(scratch), setup.catalog.models, setup.settings, setup.config) as run,
+    ):
+        reading.run(setup, lambda batches: run.add(batches, time.time()))
+        reading.explain()
+        reading.finish()
+        if run.untimed_labels:
+            say(
+                f"{run.untimed_labels:,} labels have no timestamp, so they arrive at their request's time. Real alerts would come later.",
+                to_stderr=True,
+            )
+        first, end = run.span
+        with progress(end - first, "replaying", "h") as bar:
+            for event in run.events(keep_sums=bool(report), progress=bar.update):
+                totals[
+                    event.get("outcome") or (event["severity"] if event.get("state") == "firing" else event["type"])
+                ] += 1
+                if as_json:
+                    print_json([event])
+                elif is_news(event):
+                    bar.write(event_line(event))
+        if not as_json:
+            say(
+                f"In {(end - first) / 24:.1f} days: {totals['page']} page(s), {totals['ticket']} ticket(s), {run.swaps} swap(s)."
+            )
+        if report:
+            from calmon.web.dashboard.pages import backtest_page
+
+            write_atomically(report, backtest_page(run.loop, (first, end), model_version).encode())
+            say(f"Wrote {report}", to_stderr=as_json)
+
+
+@click.group()
+def quarantine() -> None:
+    """Rejected records."""
+
+
+@quarantine.command("list")
+@click.option("--limit", type=int, default=50, help="How many of the latest to show.")
+@options.as_json
+@options.placed
+def list_quarantine(place: "Place", limit: int, as_json: bool) -> None:
+    """Show rejected records, with their reason and where they came from."""
+    rows = place.call("POST", "/v1/quarantine/list", limit=limit)
+    shown = rows if as_json else [row | {"record": row["record"][:140]} for row in rows]
+    show(shown, ["source", "position", "reason", "record"], as_json, "The quarantine is empty.")
+
+
+@quarantine.command("replay")
+@options.as_json
+@options.placed
+def replay_quarantine(place: "Place", as_json: bool) -> None:
+    """Read the rejected records again after a config fix. A running daemon needs `calmon reload` first."""
+    show([place.call("POST", "/v1/quarantine/replay")], COUNTS, as_json)
+
+
+COMMANDS = [ingest, check, backtest, quarantine]

@@ -1,0 +1,86 @@
+"""Options that several commands share."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+DEFAULT_STATE = Path("calmon-state")
+
+
+class Number(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number", param, ctx)
+        return number
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def placed(command: Command) -> Command:
+    """Adds --state and --config, and hands the command a `Place` as its first argument."""
+
+    @click.option(
+        "--state",
+        type=click.Path(file_okay=False, path_type=Path),
+        envvar="CALMON_STATE",
+        metavar="DIR",
+        help=f"The state folder.  [default: $CALMON_STATE, or {DEFAULT_STATE}]",
+    )
+    @click.option(
+        "--config",
+        type=click.Path(dir_okay=False, path_type=Path),
+        envvar="CALMON_CONFIG",
+        metavar="FILE",
+        help="The config.  [default: $CALMON_CONFIG, or calmon.toml in the state folder]",
+    )
+    @wraps(command)
+    def with_place(state: Path | None, config: Path | None, **options: Any) -> Any:
+        from calmon.cli.place import Place
+
+        return command(Place(state, config), **options)
+
+    return with_place
+
+
+def names(text: str | None) -> list[str] | None:
+    return [name.strip() for name in text.split(",")] if text else None
+
+
+def pairs(items: Any, what: str) -> dict[str, str]:
+    if not all("=" in item for item in items):
+        raise click.UsageError(f"write {what} as NAME=VALUE")
+    return {name.strip(): value.strip() for name, _, value in (item.partition("=") for item in items)}
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+model_version = click.option("--model-version", metavar="V", help="The model version, where there are several.")
+classes = click.option(
+    "--classes", metavar="A,B,C", help="Class names in the order of the logits; of two, the positive one is last."
+)
+time_range = together(
+    click.option(
+        "--from", "start", metavar="TIME", help="Start of the range, such as 2026-04-21 or 2026-04-21T15:00Z."
+    ),
+    click.option("--to", "end", metavar="TIME", help="End of the range, excluded."),
+)
+logs = together(
+    click.option(
+        "--inference",
+        multiple=True,
+        metavar="FILE",
+        help="Inference logs: a file, folder or glob, or - for standard input. Repeatable.",
+    ),
+    click.option("--feedback", multiple=True, metavar="FILE", help="Labels, likewise."),
+)

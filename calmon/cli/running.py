@@ -1,0 +1,134 @@
+"""Commands that run the loop: the daemon, the demo and the simulated shop."""
+
+import logging
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from calmon.cli import options
+from calmon.cli.output import event_line, is_news, print_json, progress, say, show
+from calmon.errors import CalmonError
+
+if TYPE_CHECKING:
+    from calmon.cli.place import Place
+
+_listen = click.option("--listen", metavar="HOST:PORT", help="Where to serve.  [default: 127.0.0.1:8750]")
+
+
+class _OneLine(logging.Formatter):
+    converter = staticmethod(time.gmtime)  # type: ignore[assignment]
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        from calmon.cli.output import cell
+
+        return cell(super().formatMessage(record))
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.getLogger("calmon").setLevel(logging.INFO)
+
+
+@click.command()
+@click.option(
+    "--kafka",
+    metavar="HOST:PORT",
+    help="Brokers, separated by commas. Without any, records come by HTTP and `ingest` only.",
+)
+@_listen
+@options.placed
+def run(place: "Place", kafka: str | None, listen: str | None) -> None:
+    """Run the daemon: take records, evaluate the rules, refit, and serve the API and the dashboard."""
+    place.config.kafka.brokers = options.names(kafka) or place.config.kafka.brokers
+    place.config.server.listen = listen or place.config.server.listen
+    with place.owned() as service:
+        from calmon.web.server import serve
+
+        _log_to_stderr()
+        serve(service)
+
+
+@click.command()
+@click.option("--serve", is_flag=True, help="Then serve its dashboard until interrupted.")
+@_listen
+@options.as_json
+@options.placed
+def demo(place: "Place", serve: bool, listen: str | None, as_json: bool) -> None:
+    """Simulate a manga shop's router, drift it, and watch calmon page, refit, swap and recover.
+
+    It uses a new temporary state folder, unless --state names an empty one. It notifies no one.
+    """
+    import tempfile
+
+    from calmon.cli.place import Place
+    from calmon.jobs.demo import DRIFT, DRIFTED_HOURS, HEALTHY_HOURS, STEP_HOURS, phases_of, run_demo
+    from calmon.jobs.simulate import Simulator
+    from calmon.schemas.config import Config
+
+    folder = place.folder.path if place.named else Path(tempfile.mkdtemp(prefix="calmon-demo-"))
+    place = Place(folder, None)
+    if place.folder.database.exists():
+        raise CalmonError(f"{folder} already holds data; the demo needs an empty state folder, or none")
+    place.config, place.config_path = Config(), None
+    if not as_json:
+        say(f"Simulated traffic for a 10-intent router at T = {Simulator.temperature}, through the real pipeline.\n")
+    with place.owned() as service, progress((HEALTHY_HOURS + DRIFTED_HOURS) // STEP_HOURS, "simulating", "step") as bar:
+        for event in run_demo(service.loop, folder, time.time()):
+            if event["type"] == "step":
+                bar.update()
+            elif as_json:
+                print_json([event])
+            elif is_news(event):
+                bar.write(event_line(event))
+        phases = phases_of(service.loop)
+    if not as_json:
+        click.echo()
+        show(
+            phases,
+            [
+                "phase",
+                "confidence=avg_top_confidence",
+                "accuracy=accuracy_estimate",
+                "ECE=ece_estimate",
+                "coverage",
+                "auto-route accuracy=estimated_auto_route_accuracy",
+            ],
+        )
+        say(f"\nThe simulation's true temperature after the drift is {Simulator.temperature * DRIFT:.2f}.")
+    if serve:
+        click.get_current_context().invoke(run, state=folder, listen=listen)
+    elif not as_json:
+        say(
+            f"To open its dashboard at http://127.0.0.1:8750, run: {shlex.quote(sys.argv[0]) if Path(sys.argv[0]).stem == 'calmon' else 'calmon'} run --state {shlex.quote(str(folder))}"
+        )
+
+
+@click.command()
+@click.option(
+    "--url",
+    default="http://127.0.0.1:8750",
+    help="The daemon. $CALMON_TOKEN, or the state folder's token, lets it write.",
+)
+@click.option("--kafka", metavar="HOST:PORT", help="Send the records through these brokers, not by HTTP.")
+@click.option("--per-second", type=options.Number(0, min_open=True), default=5.0, help="Requests a second.")
+@click.option("--seconds", type=options.Number(0), help="Stop after this long.")
+@options.placed
+def simulate(place: "Place", url: str, kafka: str | None, per_second: float, seconds: float | None) -> None:
+    """Play a simulated shop against a running daemon, through `Router`.
+
+    It records a baseline for its own model version, sends five days of history that drifted three days ago, and goes on live. So the daemon pages, refits and swaps within a minute or two.
+    """
+    from calmon.cli.shop import run_shop
+
+    _log_to_stderr()
+    place.config.kafka.brokers = options.names(kafka) or []
+    run_shop(place, url, per_second, seconds)
+
+
+COMMANDS = [demo, run, simulate]

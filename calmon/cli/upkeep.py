@@ -1,0 +1,99 @@
+"""Commands for setting up and looking after a state folder."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from calmon.cli import options
+from calmon.cli.output import say
+from calmon.errors import CalmonError
+
+if TYPE_CHECKING:
+    from calmon.cli.place import Place
+
+
+@click.command()
+@options.placed
+def init(place: "Place") -> None:
+    """Write a commented config: to --config, or into the state folder, where every command finds it."""
+    from importlib.resources import files
+
+    from calmon.disk import write_atomically
+
+    path = place.config_path or place.folder.config
+    if path.exists():
+        raise CalmonError(f"{path} already exists")
+    if path == place.folder.config:
+        place.folder.create()
+    write_atomically(path, files("calmon.schemas").joinpath("calmon.toml").read_bytes())
+    say(f"Wrote {path}")
+
+
+@click.command()
+@options.placed
+def reload(place: "Place") -> None:
+    """Make the running daemon read its config again. If that fails, it keeps the old one."""
+    from calmon.schemas.config import Config
+
+    place.config, place.config_path = Config(), None  # it is for the daemon to read the file, and to say what is wrong
+    say(f"Reloaded; {place.call('POST', '/v1/reload')['rules']} rules are in force.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@options.placed
+def backup(place: "Place", file: Path) -> None:
+    """Write a consistent copy of the database, calibrators included, even while the daemon runs."""
+    place.call("POST", "/local/backup", path=str(file.absolute()))
+    say(f"Wrote {file}")
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@options.placed
+def restore(place: "Place", file: Path) -> None:
+    """Restore a backup into a state folder that has no database."""
+    import shutil
+
+    from calmon.monitor.store.database import check_format
+
+    check_format(file)
+    folder = place.folder
+    folder.create()
+    if not folder.try_lock() or any(folder.path.glob(f"{folder.database.name}*")):
+        raise CalmonError(f"{folder.path} already holds a database; restore into a new folder")
+    try:
+        shutil.copy(file, partial := folder.database.with_suffix(".restoring"))
+        partial.rename(folder.database)
+    finally:
+        folder.unlock()
+    say(f"Restored {len(place.call('GET', '/v1/status')['models'])} model version(s) into {folder.path}")
+
+
+@click.command()
+@click.argument("name", type=click.Choice(["inference", "feedback", "validation", "artifact", "config", "openapi"]))
+@options.placed
+def schema(place: "Place", name: str) -> None:
+    """Print the JSON Schema of a record, the artifact or the config, or the OpenAPI description."""
+    import msgspec
+
+    from calmon.schemas.artifact import Artifact
+    from calmon.schemas.config import Config
+    from calmon.schemas.records import RECORDS
+
+    if name == "openapi":
+        from calmon.web.openapi import description
+
+        document = description()
+    else:
+        kind = (RECORDS | {"artifact": Artifact, "config": Config})[name]
+        document = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | msgspec.json.schema(kind)
+        if name == "inference":
+            needs = (["logits"], ["probabilities"], ["score"], ["top_intent", "calibrated_top_confidence"])
+            document["anyOf"] = [{"required": fields} for fields in needs]
+    click.echo(json.dumps(document, indent=2))
+
+
+COMMANDS = [init, reload, backup, restore, schema]

@@ -1,0 +1,1 @@
+"""The daemon and its HTTP surface: the API, /metrics and the dashboard."""
