@@ -1,5 +1,6 @@
 """The data that rules are handed: one model version's recent past, as of one moment."""
 
+import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -129,6 +130,10 @@ class Context:
         hours = np.flatnonzero(self.traffic(self.served)[0])
         first = self.moment.end - LOOKBACK_HOURS + int(hours[0]) if len(hours) else self.moment.end
         return self.moment.now / HOUR - max(first, self.start)
+
+    def seen(self, hours: int) -> int:
+        """How much of a window the serving calibrator has filled."""
+        return max(min(hours, math.ceil(self.hours_served)), 1)
 
     def periods(
         self, ages: Sequence[int], fields: Sequence[str] = (), labelled: bool = True, flat: bool = False

@@ -39,7 +39,7 @@ def diagnose(assessed: Assessment, threshold: float = 0.05) -> Diagnosis:
     outside = assessed.mean(sample.labels < 0)
     if bad_overall and outside > gaps.total / 3:
         return Diagnosis("new_classes", f"{outside:.0%} of labels are outside the class list; add them and retrain")
-    if bad_overall and (ece := _ece_with("bias", assessed)) < min(threshold, gaps.total / 2):
+    if bad_overall and (ece := _ece_with("bias", assessed)) < min(threshold, float(gaps.total) / 2):
         text = f"the base rates differ from training; a calibrator with a bias gives ECE {ece:.3f}"
         return Diagnosis("base_rate", text, "bias")
     for name, column in sample.segments.items():

@@ -1,5 +1,6 @@
 """The `calmon` command. Each command imports what it needs as it runs, which keeps `--help` quick."""
 
+import logging
 import os
 import sys
 from typing import Any
@@ -41,5 +42,6 @@ for module in (running, loading, figures, alerts, calibrators, toolbox, upkeep):
 def main() -> None:
     # The matrices here are small, and OpenBLAS's idle threads would spin on the cores that DuckDB needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logging.getLogger("calmon").addHandler(logging.NullHandler())  # only the daemon logs; commands print
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     calmon(prog_name="calmon")

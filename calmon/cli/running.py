@@ -20,7 +20,7 @@ _listen = click.option("--listen", metavar="HOST:PORT", help="Where to serve.  [
 
 
 class _OneLine(logging.Formatter):
-    converter = staticmethod(time.gmtime)  # type: ignore[assignment]
+    converter = staticmethod(time.gmtime)
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         from calmon.cli.output import cell

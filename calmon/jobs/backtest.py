@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 
 from calmon.errors import CalmonError
 from calmon.jobs.loop import Loop
 from calmon.jobs.replay import Replay
 from calmon.monitor.catalog import Activation, Catalog, Model
-from calmon.monitor.columns import replaced
 from calmon.monitor.reading.parsed import Parsed
 from calmon.monitor.store.database import Database
 from calmon.monitor.store.queries import span_of
@@ -44,6 +42,8 @@ class Backtest:
         )
         self.config = msgspec.structs.replace(config, receivers={}, routes=[])
         self.untimed_labels = 0
+        with self.store.database.write() as transaction:
+            transaction.run("CREATE TABLE sent_labels AS SELECT * EXCLUDE (received, matched) FROM labels")
 
     def __enter__(self) -> "Backtest":
         return self
@@ -56,19 +56,13 @@ class Backtest:
         return sum(len(model.standing.activations) - 1 for model in self.store.catalog.models.values())
 
     def add(self, batches: list[Parsed], now: float) -> dict[str, Counts]:
-        """Requests go through the store's own join. Labels are all kept, since each counts until its correction."""
-        counts = self.store.apply([batch for batch in batches if batch.kind == "inference"], now)
-        for batch in (batch for batch in batches if batch.kind == "feedback"):
-            size = len(batch.rows)
-            with self.store.database.write() as transaction:
-                transaction.append(
-                    "labels", replaced(batch.rows, received=pa.repeat(0, size), matched=pa.repeat(True, size))
-                )
-            self.untimed_labels += batch.rows["label_time"].null_count
-            counts["feedback"] = counts.get("feedback", Counts()) + Counts(
-                size, rejected=len(batch.rejects), empty=batch.empty
-            )
-        return counts
+        """All goes through the store's own join. Each label is also kept as sent, since it counts until its correction."""
+        for batch in batches:
+            if batch.kind == "feedback":
+                with self.store.database.write() as transaction:
+                    transaction.append("sent_labels", batch.rows)
+                self.untimed_labels += batch.rows["label_time"].null_count
+        return self.store.apply(batches, now)
 
     @property
     def span(self) -> tuple[int, int]:

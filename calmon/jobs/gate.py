@@ -123,6 +123,6 @@ def _segment_fault(before: Assessment, after: Assessment) -> Diagnosis | None:
         faulty = apart & (outside.mean <= 0) & (share < 0.9)
         if share[inside.sigmas < -bar].sum() >= 0.3:
             faulty |= apart & (inside.mean > 0)
-        if names := [column.names[i] for i in np.flatnonzero(faulty) if column.names[i] != NO_VALUE]:
+        if names := [column.names[i] for i in np.flatnonzero(faulty).tolist() if column.names[i] != NO_VALUE]:
             return segment_diagnosis(field, names)
     return None

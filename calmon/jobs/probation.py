@@ -33,7 +33,7 @@ class Probation:
         ):
             return None
         first = moment.end - LOOKBACK_HOURS
-        own = context.traffic(model.served_by(swap.version))[0].nonzero()[0] if not context.start else ()
+        own = context.traffic(model.served_by(swap.version))[0].nonzero()[0] if not context.start else []
         start = min(hour_of(swap.time), first + int(own[0]) if len(own) else moment.end)
         labels, key = float(context.traffic()[1][max(start - first, 0) :].sum()), (context.name, swap.time)
         if labels < max(_FEWEST_LABELS, self._looked.get(key, 0) * _GROWTH):

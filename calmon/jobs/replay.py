@@ -31,7 +31,7 @@ _EVENTS = f"""
         lead(arrives, 1, {1 << 40}) OVER (
             PARTITION BY key, model ORDER BY coalesce(label_time, time * 1000), if(label_time IS NULL, l.rowid, 0), label, source
         ) AS leaves
-    FROM requests r JOIN labels l USING (key) QUALIFY leaves > arrives ORDER BY arrives"""
+    FROM requests r JOIN sent_labels l USING (key) QUALIFY leaves > arrives ORDER BY arrives"""
 
 
 @dataclass
@@ -92,10 +92,10 @@ class Replay:
         self._requests = {hour: count for hour, _, count in self._sizes}
         arrivals = f"""
             SELECT coalesce(label_time // {_HOUR_US}, arrives), count(*), count(*) FILTER (arrives IS NULL)
-            FROM labels LEFT JOIN (SELECT key, min(arrives) AS arrives FROM label_events GROUP BY key) USING (key) GROUP BY 1"""
+            FROM sent_labels LEFT JOIN (SELECT key, min(arrives) AS arrives FROM label_events GROUP BY key) USING (key) GROUP BY 1"""
         self._labels = {hour: counts for hour, *counts in database.rows(arrivals)}
         self._unmatched_ids = [
-            row[0] for row in database.rows("SELECT request_id FROM labels ANTI JOIN label_events USING (key) LIMIT 3")
+            row[0] for row in database.rows("SELECT request_id FROM labels WHERE NOT matched LIMIT 3")
         ]
         self._request_ids = database.get("request_ids", list[str], [])
 

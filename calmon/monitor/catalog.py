@@ -115,7 +115,8 @@ class Group(NamedTuple):
     model: Model | None
     artifact: Artifact | None
     rows: pa.Table
-    index: Array | slice
+    places: Array | slice
+    """Where its rows are among all that were grouped."""
 
 
 @dataclass(frozen=True)

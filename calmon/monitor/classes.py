@@ -27,7 +27,9 @@ def _lookup(classes: tuple[str, ...]) -> dict[str, int]:
     spellings = Counter(map(fold, classes))
     loose = {fold(name): index for index, name in enumerate(classes) if spellings[fold(name)] == 1}
     # True and 1 name the positive class, unless the classes themselves are numbers or use these words otherwise.
-    if len(classes) == 2 and all(_YES_NO.get(name, -1 if name.isdecimal() else index) == index for name, index in loose.items()):
+    if len(classes) == 2 and all(
+        _YES_NO.get(name, -1 if name.isdecimal() else index) == index for name, index in loose.items()
+    ):
         loose = _YES_NO | loose
     return loose | {name: index for index, name in enumerate(classes)}
 

@@ -121,6 +121,6 @@ def records(columns: Mapping[str, Array]) -> Iterator[dict[str, Any]]:
     """One dict for each index of the first axis, with None for what is unknown."""
     plain = {}
     for name, values in columns.items():
-        unknown = np.isnan(values).reshape(len(values), -1).any(1).tolist() if len(values) else []
+        unknown = np.isnan(values if values.ndim == 1 else values.sum(1)).tolist()
         plain[name] = [None if gone else value for gone, value in zip(unknown, values.tolist(), strict=True)]
     return (dict(zip(plain, row, strict=True)) for row in zip(*plain.values(), strict=True))

@@ -181,10 +181,10 @@ def _aucs(store: Store, name: str, edges: tuple[int, int], by: str | None) -> di
     score, weights = np.empty(len(rows)), np.empty(len(rows))
     for group in derived(rows, store.catalog, store.settings.policy):
         confidence = numbers(group.rows["confidence"])
-        score[group.index] = np.where(
+        score[group.places] = np.where(
             class_of(categories(group.rows["top"]), model.classes) == 1, confidence, 1 - confidence
         )
-        weights[group.index] = overall.weights[cells_of(group)]
+        weights[group.places] = overall.weights[cells_of(group)]
     truth = class_of(categories(rows["label"]), model.classes)
     groups = categories(rows[SEGMENT + by]) if by else None
     masks = (

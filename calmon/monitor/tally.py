@@ -67,7 +67,9 @@ class Tallier:
         if len(rows):
             hours = numbers(rows["time"]) // HOUR_MS if hours is None else hours
             for group in derived(rows, self.catalog, self.settings.policy):
-                yield _Part(group, self.settings, np.broadcast_to(weights, len(rows))[group.index], hours[group.index])
+                yield _Part(
+                    group, self.settings, np.broadcast_to(weights, len(rows))[group.places], hours[group.places]
+                )
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:

@@ -110,7 +110,8 @@ def _fits(parameters: Calibrator, classes: int) -> bool:
         case Temperature(temperature) | GroupTemperature(temperature=temperature):
             return 0 < temperature < math.inf
         case Linear(scale, bias, mixing):
-            return all(len(row) == classes for row in (scale, bias, *([mixing, *mixing] if mixing is not None else [])))
+            rows = [scale, bias, *(mixing or [])]
+            return all(len(row) == classes for row in rows) and (mixing is None or len(mixing) == classes)
         case Platt(slopes, intercepts):
             return len(slopes) == len(intercepts) == curves
         case Isotonic(xs, ys):

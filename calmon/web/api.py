@@ -31,7 +31,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 _LOCAL_BODY_BYTES = 512 << 20
 _BYTES_IN_FLIGHT = 4 * limits.BODY_BYTES
-_STATUS = {TooLargeError: 413, NotFoundError: 404, UnavailableError: 503}
+_STATUS: dict[type[Exception], int] = {TooLargeError: 413, NotFoundError: 404, UnavailableError: 503}
 
 
 def json_response(content: object, status: int = 200, headers: Any = None) -> Response:
@@ -53,7 +53,7 @@ class Api:
             ("GET", "/metrics", "read", self._scrape),
             ("GET", "/openapi.json", "read", self._openapi),
             *((op.method, op.path, op.access, partial(self._operate, op)) for op in OPERATIONS.values()),
-            *(("GET", path, "read", handler) for path, handler in dashboard_routes(self._service, self._daemon.clock)),  # type: ignore[misc]
+            *(("GET", path, "read", handler) for path, handler in dashboard_routes(self._service, self._daemon.clock)),
         ]
         return Starlette(
             routes=[

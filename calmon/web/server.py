@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -43,7 +44,7 @@ def serve(service: Service) -> None:
     if guard.read_token == guard.write_token:
         raise CalmonError("the read token must differ from the write token")
     daemon = Daemon(service)
-    options = {
+    options: dict[str, Any] = {
         "log_config": None,
         "log_level": "warning",
         "access_log": False,
@@ -54,7 +55,7 @@ def serve(service: Service) -> None:
         uvicorn.Config(
             Api(daemon, guard).application(), lifespan="off", ws="none", timeout_graceful_shutdown=10, **options
         )
-    )  # type: ignore[arg-type]
+    )
 
     def reload() -> None:
         with suppress(CalmonError):  # it is logged, and shown on the dashboard

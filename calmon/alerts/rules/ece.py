@@ -1,6 +1,7 @@
 """Rules on the level of ECE."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def _baselines(context: Context, slices: Sequence[Slice], classes: Array) -> Gap
     )
 
 
-def _high(context: Context, rule: Rule, fields: list[str]) -> tuple[Persistence, Array, tuple[Array, ...]]:
+def _high(context: Context, rule: Rule, fields: list[str]) -> tuple[Persistence, Array, tuple[Any, ...]]:
     window = Persistence(context, rule, fields)
     slices = window.cube.slices
     classes, sigmas = np.array([field == CLASS_FIELD for field, _ in slices]), bars(rule, slices)
@@ -45,7 +46,7 @@ def _high(context: Context, rule: Rule, fields: list[str]) -> tuple[Persistence,
     clear = window.recovered(rule.limit)
     if baseline is not None:  # a class that was weak from the start has recovered once it is no worse than then
         clear |= classes & window.recovered(baseline.debiased + rule.limit / 2) & ~lasting.any(0)
-    return window, lasting, (lasting.any(0), clear, window.known, window.begun(rule.limit, sigmas, baseline))
+    return window, lasting, (lasting.any(axis=0), clear, window.known, window.begun(rule.limit, sigmas, baseline))
 
 
 def ece_high(context: Context, rule: Rule) -> Iterator[Finding]:
@@ -110,14 +111,14 @@ def calibration_break(context: Context, rule: Rule) -> Iterator[Finding]:
     estimate = Estimate(cube.cells)
     enough = estimate.labels >= rule.min_labels
     bound = np.where(enough, estimate.gaps.at_least(bars(rule, cube.slices)), -1)
-    breach = (bound > rule.limit).any(0)
+    breach = bound.max(0) > rule.limit
     clear = recovered(estimate[len(spans) * 3 // 4 :], rule.limit, 2 * rule.min_labels) & ~breach
     # The whole model is on its way to firing once its estimate is over the limit; segments then wait for it.
     pending = (enough & (estimate.gaps.at_least(0) > rule.limit) & (bound > 0)).any(0)
 
     def describe(i: int) -> Finding:
         best = int(bound[:, i].argmax()) if breach[i] else len(spans) - 1
-        return described(estimate[best, i], spans[best], rule.limit)
+        return described(estimate[best, i], context.seen(spans[best]), rule.limit)
 
     return _in_domain(
         context, findings(context, rule, cube.slices, (breach, clear & ~pending, enough[-1], pending), describe)

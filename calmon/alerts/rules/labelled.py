@@ -13,7 +13,7 @@ from calmon.calibration.evidence import Gaps, sigmas_for
 from calmon.calibration.metrics import BINS
 from calmon.calibration.scores import ratio
 from calmon.monitor.catalog import Reference
-from calmon.monitor.cube import STEP, TRUTH, Cube
+from calmon.monitor.cube import OVERALL, STEP, TRUTH, Cube
 from calmon.monitor.figures import risk_curve
 from calmon.schemas.config import CLASS_FIELD
 
@@ -34,8 +34,8 @@ def _around(value: float, sd: float) -> tuple[float, float]:
     return value - Z95 * sd, value + Z95 * sd
 
 
-def _sufficient(context: Context, rule: Rule, field: str) -> tuple[Cube, Estimate, int]:
-    """The rule's window, doubled while it has few labels."""
+def _sufficient(context: Context, rule: Rule, field: str = OVERALL) -> tuple[Cube, Estimate, int]:
+    """The rule's window, doubled while it has few labels, and its hours."""
     labels, hours = (
         context.traffic(context.served)[1][: LOOKBACK_HOURS - context.moment.end + context.labelled_end],
         rule.window_hours,
@@ -43,12 +43,12 @@ def _sufficient(context: Context, rule: Rule, field: str) -> tuple[Cube, Estimat
     while labels[-hours:].sum() < 5 * rule.min_labels and 2 * hours <= LOOKBACK_HOURS:
         hours *= 2
     cube = context.periods([hours], [field])
-    return cube, Estimate(cube.overall[0]), hours
+    return cube, Estimate(cube.overall[0]), context.seen(hours)
 
 
 @against_reference
 def overconfidence(context: Context, rule: Rule, reference: Reference) -> Finding:
-    _, now, hours = _sufficient(context, rule, "")
+    _, now, hours = _sufficient(context, rule)
     good = reference.overall
     if not (now.known and good.known) or now.labels < rule.min_labels:
         return Finding(Verdict.UNKNOWN, labels=now.labels)
@@ -80,7 +80,7 @@ def calibration_shift(context: Context, rule: Rule, reference: Reference) -> Fin
     breach = ((evidence > rule.sigmas) & (change.debiased > rule.limit)).any()
     clear = ((evidence < rule.sigmas - 2) | (change.debiased < rule.limit * 0.75)).all()
     summary = (
-        f"In the last {spans[best]} hours, the gap between confidence and accuracy moved by {size:.3f} "
+        f"In the last {context.seen(spans[best])} hours, the gap between confidence and accuracy moved by {size:.3f} "
         f"from the reference ({evidence[best]:.1f} standard deviations)."
     )
     return Finding(verdict(breach, clear), summary, size, _around(size, sd), now.labels[best])
@@ -88,7 +88,7 @@ def calibration_shift(context: Context, rule: Rule, reference: Reference) -> Fin
 
 @against_reference
 def reliability_gap(context: Context, rule: Rule, reference: Reference) -> Finding:
-    cube, now, hours = _sufficient(context, rule, "")
+    _, now, hours = _sufficient(context, rule)
     labels = by_bin(now.cells.labels)
     if not (labels >= rule.min_labels).any():
         return Finding(Verdict.UNKNOWN, labels=now.labels)
@@ -111,7 +111,7 @@ def reliability_gap(context: Context, rule: Rule, reference: Reference) -> Findi
     summary = f"In the bin {worst / BINS:.1f}-{(worst + 1) / BINS:.1f}, confidence and accuracy differ by {abs(gap[worst]):.3f} over {hours} hours."
     details = {}
     if breach or context.firing(rule.name):
-        cube = context.periods([hours], [CLASS_FIELD])
+        cube = _sufficient(context, rule, CLASS_FIELD)[0]
         names = cube.values(CLASS_FIELD)
         cells = cube.field(CLASS_FIELD, names)[0]
         blame = by_bin((cells.label_confidence - cells.correct) * now.cells.weights)[:, worst] * np.sign(gap[worst])

@@ -46,7 +46,7 @@ class Persistence:
         self.hours = [4 * stretch * block for stretch in stretches]
         self.cube = context.periods(range(self.hours[-1], 0, -block), fields)
         cells = self.cube.cells.combined(_windows(stretches))
-        self._min_labels = rule.min_labels
+        self._seen, self._min_labels = context.seen, rule.min_labels
         every = Estimate(cells)
         self._blocks = [every.gaps[i::6] for i in range(4)]
         self._labelled = np.all([every.labels[i::6] >= rule.min_labels for i in range(4)], axis=0)
@@ -86,4 +86,4 @@ class Persistence:
     def shown(self, lasting: Array, index: int) -> tuple[Estimate, int]:
         """The estimate that an alert on this slice should quote, and its hours."""
         stretch = int(np.argmax(lasting[:, index] if lasting[:, index].any() else self._labelled[:, index]))
-        return self.pooled[stretch, index], self.hours[stretch]
+        return self.pooled[stretch, index], self._seen(self.hours[stretch])

@@ -144,7 +144,8 @@ def calibrator_not_adopted(context: Context, rule: Rule) -> Iterator[Finding]:
 def refit_overdue(context: Context, rule: Rule) -> Iterator[Finding]:
     run = context.moment.runs.get(context.name)
     drifts = [parse_time(alert.fired_at) for name in DRIFT_RULES if (alert := context.firing(name)) and alert.fired_at]
-    waiting = (context.moment.now - max(min(drifts), parse_time(run.time) if run else 0)) / HOUR if drifts else 0
+    unanswered = [fired for fired in drifts if not run or parse_time(run.time) < fired]
+    waiting = (context.moment.now - min(unanswered, default=context.moment.now)) / HOUR
     summary = f"Drift has waited {waiting:.0f} hours for a refit."
     yield Finding(
         verdict(waiting >= rule.window_hours, waiting < rule.window_hours),

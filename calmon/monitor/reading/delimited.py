@@ -39,7 +39,7 @@ def csv_chunks(stream: IO[bytes], head: bytes, source: str, fields: FieldMap) ->
     rows: list[list[str]] = []
     positions: list[int] = []
     refused: dict[int, str] = {}
-    size = 0
+    size, failure = 0, None
     try:
         for row in reader:
             if (joined := "".join(row)).strip() and row != header and not row[0].startswith("# "):
@@ -57,8 +57,6 @@ def csv_chunks(stream: IO[bytes], head: bytes, source: str, fields: FieldMap) ->
         failure = CalmonError(
             f"line {skipped + reader.line_num}: {error}; is a quote left open? Rows before it were read"
         )
-    else:
-        failure = None
     if rows:
         yield Chunk(_records(rows, header, layout), source, np.array(positions), refused=refused)
     if failure:

@@ -211,7 +211,7 @@ def _check_classes(rows: pa.Table, catalog: Catalog, verdicts: Verdicts) -> None
     for group in catalog.groups(rows.select(["model", "calibrator", "logits", "names"])):
         if group.model:
             misfits = np.zeros(len(rows), bool)
-            misfits[group.index] = present(group.rows["logits"]) & ~aligned(group.rows, group.model.classes)[0]
+            misfits[group.places] = present(group.rows["logits"]) & ~aligned(group.rows, group.model.classes)[0]
             classes = f"the {len(group.model.classes)} classes of {group.model.baseline.model_version}"
             verdicts.reject(misfits, f"the scores do not match {classes}, in number or by name")
 

@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime
 from functools import lru_cache
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -70,7 +71,7 @@ def _read(text: str, zone: str, time_format: str | None) -> int | str:
     try:
         # A part that the text lacks would come from the default, so two defaults show whether any is missing.
         first, second = (
-            parser.parse(text.upper(), default, dayfirst=day_first, tzinfos=_zone_of)
+            parser.parse(text.upper(), default=default, dayfirst=day_first, tzinfos=_zone_of)
             for default in (datetime(2001, 1, 1, tzinfo=ZoneInfo(zone)), datetime(2002, 3, 3, tzinfo=ZoneInfo(zone)))
         )
         if first == second:
@@ -86,7 +87,7 @@ class _AmbiguousZoneError(Exception):
     pass
 
 
-def _zone_of(name: str | None, offset: int | None) -> int | None:
+def _zone_of(name: str | None, offset: int | None) -> Any:
     if name and offset is None:
         raise _AmbiguousZoneError
     return offset

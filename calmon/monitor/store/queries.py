@@ -28,21 +28,29 @@ class StoredHistory:
         self._database, self._session = database, session
 
     def cube(
-        self, model: str, fields: Sequence[str], edges: Sequence[int], served: Served = ALL_TRAFFIC, flat: bool = False
+        self,
+        model: str,
+        fields: Sequence[str],
+        edges: Sequence[int],
+        served: Served = ALL_TRAFFIC,
+        flat: bool = False,
+        only: str | None = None,
     ) -> Cube:
+        """`only` keeps one value of the fields."""
         first, widths = int(edges[0]), np.diff(edges)
         period = f"(hour - $2) // {max(int(widths[0]), 1)}"
         if (widths != widths[0]).any():
             period = " + ".join(f"(hour >= {int(edge)})::INT" for edge in edges[1:-1])
         wanted, calibrators = [*fields, OVERALL], served.names or ("",)
-        places = iter(range(4, 4 + len(wanted) + len(calibrators)))
+        places = iter(range(5, 5 + len(wanted) + len(calibrators)))
         statement = f"""
             SELECT {period} AS period, field, value, {"0" if flat else "cell"} AS stratum, {SUMMED} FROM sums
             WHERE model = $1 AND hour >= $2 AND hour < $3 AND field IN ({", ".join(f"${next(places)}" for _ in wanted)})
             AND ({served == ALL_TRAFFIC} OR (calibrator IN ({", ".join(f"${place}" for place in places)})) <> {served.others})
+            AND ($4::VARCHAR IS NULL OR value = $4 OR field = '')
             GROUP BY ALL HAVING sum(requests) + sum(matched) + sum(labels) + sum(label_confidence) > 1e-9"""
         with nullcontext(self._session) if self._session else self._database.read() as session:
-            sums = session.table(statement, model, first, int(edges[-1]), *wanted, *calibrators)
+            sums = session.table(statement, model, first, int(edges[-1]), only, *wanted, *calibrators)
         field, value = categories(sums["field"]), categories(sums["value"])
         pairs, pair = factorize(field.codes * len(value.names) + value.codes)
         slices = [

@@ -1,5 +1,6 @@
 """Figures, records and upkeep."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +75,7 @@ def replay_quarantine(service: Service, now: float) -> Counts:
     with store.database.lock:
         for stream, chunk, ids in quarantine.held_chunks(store.database):
             parsed = parsers[stream].parse(chunk, store.catalog, now)
-            total += store.apply(
-                [parsed], now, lambda transaction, ids=ids: quarantine.release(transaction, ids), replayed=True
-            )[stream]  # type: ignore[misc]
+            total += store.apply([parsed], now, partial(quarantine.release, ids=ids), replayed=True)[stream]
     return total
 
 
