@@ -1,5 +1,7 @@
 """After a promotion: whether the labels since then show the new calibrator to be worse than the one it replaced."""
 
+import numpy as np
+
 from calmon.alerts.context import LOOKBACK_HOURS, Context
 from calmon.calibration.assess import Assessment
 from calmon.calibration.fitting import predict
@@ -33,7 +35,7 @@ class Probation:
         ):
             return None
         first = moment.end - LOOKBACK_HOURS
-        own = context.traffic(model.served_by(swap.version))[0].nonzero()[0] if not context.start else []
+        own = context.traffic(model.served_by(swap.version))[0].nonzero()[0] if not context.start else np.empty(0)
         start = min(hour_of(swap.time), first + int(own[0]) if len(own) else moment.end)
         labels, key = float(context.traffic()[1][max(start - first, 0) :].sum()), (context.name, swap.time)
         if labels < max(_FEWEST_LABELS, self._looked.get(key, 0) * _GROWTH):

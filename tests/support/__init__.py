@@ -1,0 +1,1 @@
+"""Simulated traffic and real services, for the tests and the benchmarks."""

@@ -1,0 +1,134 @@
+"""A real store and loop in this process, on a clock that the test moves."""
+
+import json
+import tomllib
+
+import msgspec
+import numpy as np
+
+from calmon.calibration.sample import Sample
+from calmon.jobs.backtest import Backtest
+from calmon.jobs.baseline import baseline_of
+from calmon.monitor import reports
+from calmon.monitor.reading.chunks import Chunk
+from calmon.monitor.reading.parser import Parser
+from calmon.monitor.state import StateFolder
+from calmon.schemas.config import Config
+from calmon.schemas.times import parse_time
+from calmon.web.service import Service
+from tests.support.traffic import CALIBRATOR, HOUR, MODEL, START, lines_of
+
+LATER = START + 400 * 24 * HOUR
+
+
+def config_of(text=""):
+    return msgspec.convert(tomllib.loads(text), Config)
+
+
+def record(request_id="r1", **fields):
+    """A minimal inference record. A field set to `...` is left out."""
+    usual = {"timestamp": "2025-01-01T00:30:00Z", "model_version": MODEL, "top_intent": "a", "calibrated_top_confidence": 0.9}
+    return {name: value for name, value in ({"request_id": request_id} | usual | fields).items() if value is not ...}
+
+
+def scored(request_id="r1", **fields):
+    """One that logs only raw scores."""
+    return record(request_id, top_intent=..., calibrated_top_confidence=..., **fields)
+
+
+def label(request_id="r1", intent="a", **fields):
+    return {"request_id": request_id, "resolved_intent": intent} | fields
+
+
+class Rig:
+    def __init__(self, folder, config=""):
+        self.folder = StateFolder(folder)
+        self.folder.create()
+        self._open(config)
+
+    def _open(self, config):
+        self.config_text, self.config = config, config_of(config)
+        self.service = Service(self.folder, self.config, self.folder.config)
+        self.store, self.loop = self.service.store, self.service.loop
+        self._parsers = {}
+
+    def restart(self, config=None):
+        self.service.close()
+        self._open(self.config_text if config is None else config)
+
+    def baseline(self, traffic=None, classes=("a", "b", "c"), temperature=1.0, model=MODEL, size=3000):
+        if traffic:
+            sample, temperature = traffic.simulator.validation(np.random.default_rng([traffic.seed, 1]), size), traffic.simulator.temperature
+        else:
+            rng = np.random.default_rng(0)
+            sample = Sample.of(rng.normal(0, 2, (60, len(classes))), rng.integers(0, len(classes), 60), classes)
+        with self.loop.registry.change(model, START) as change:
+            change.baseline(*baseline_of(sample, model, self.config, temperature, CALIBRATOR))
+        return self
+
+    def parse(self, stream, records, now=LATER):
+        lines = lines_of(records) if hasattr(records, "schema") else [r if isinstance(r, bytes) else json.dumps(r).encode() for r in records]
+        if stream not in self._parsers:
+            self._parsers[stream] = Parser(stream, self.config)
+        return self._parsers[stream].parse(Chunk.of(lines, "test"), self.store.catalog, now)
+
+    def add(self, stream, records, now=LATER):
+        return self.store.apply([self.parse(stream, records, now)], now)[stream]
+
+    def send(self, traffic):
+        """Store it all as of its end, and return that time."""
+        end = traffic.start + traffic.hours * HOUR
+        for stream, table in zip(("inference", "feedback"), traffic.tables(), strict=False):
+            self.add(stream, table, end - 1)
+        return end
+
+    def hourly(self):
+        return reports.hourly(self.store)
+
+    def metrics(self, by=None):
+        return list(reports.metrics(self.store, self.config, by=by))
+
+    def firing(self):
+        return {alert.rule for alert in self.loop.book.alerts.values() if alert.state == "firing"}
+
+    def replay(self, traffic):
+        """A backtest from this store's baselines."""
+        scratch = self.folder.path / f"backtest-{len(list(self.folder.path.iterdir()))}"
+        scratch.mkdir()
+        with Backtest(scratch, self.store.catalog.models, self.store.settings, self.config) as backtest:
+            for stream, table in zip(("inference", "feedback"), traffic.tables(), strict=False):
+                backtest.add([self.parse(stream, table)], LATER)
+            return Timeline(backtest.events(), traffic.start)
+
+
+class Timeline:
+    """A backtest's events, each with its `hour` since `start`."""
+
+    def __init__(self, events, start):
+        self.events = [event | {"hour": (parse_time(event["time"]) - start) / HOUR} for event in events]
+
+    def alerts(self, rule=None, state="firing", **fields):
+        wanted = {"type": "alert", "state": state} | fields | ({"rule": rule} if rule else {})
+        return [event for event in self.events if all(event.get(name) == value for name, value in wanted.items())]
+
+    def first(self, rule=None, **fields):
+        return min((event["hour"] for event in self.alerts(rule, **fields)), default=np.inf)
+
+    @property
+    def pages(self):
+        return self.alerts(severity="page")
+
+    @property
+    def refits(self):
+        return [event for event in self.events if event["type"] == "refit"]
+
+    @property
+    def swaps(self):
+        return [run for run in self.refits if run["calibrator_version"] and run["outcome"] != "proposed"]
+
+    def __repr__(self):
+        shown = [e for e in self.events if e.get("trigger") != "daily" or e["outcome"] != "kept"]
+        return "\n".join(
+            f"{e['hour']:7.1f} {e.get('state') or e.get('outcome') or e['type']} {e.get('rule', '')} {e.get('segment') or ''} {e.get('summary') or e['reason']}"
+            for e in shown
+        )
