@@ -9,7 +9,9 @@ from tests.support.broker import Broker
 from tests.support.receivers import Hook
 from tests.support.rig import Rig
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 

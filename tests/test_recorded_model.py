@@ -14,10 +14,12 @@ from tests.support.processes import Daemon, cli, cli_json, eventually
 from tests.support.rig import Timeline
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-pytestmark = pytest.mark.skipif(not (SHARED / "traffic.py").exists(), reason="the recorded logits are not beside the checkout")
+pytestmark = pytest.mark.skipif(
+    not (SHARED / "traffic.py").exists(), reason="the recorded logits are not beside the checkout"
+)
 
 CASES = [
-    *((name, ()) for name in ("healthy", "biased-labels", "novel-intents", "overconfident", "typos", "spike", "segment", "class-mix", "label-outage")),
+    *((name, ()) for name in scenarios.NAMES),
     ("novel-intents", ("--no-logits",)),
     ("overconfident", ("--no-logits",)),
 ]
@@ -29,14 +31,26 @@ def pytest_generate_tests(metafunc):
             runs = [(*case, seed, day, 21) for case in CASES for seed in range(1, 6) for day in (14, 14.5)]
         else:
             runs = [(*case, i, 4 + i % 2 / 2, 10) for i, case in enumerate(CASES)]
-        metafunc.parametrize(("scenario", "flags", "seed", "drift_day", "days"), runs, ids=["-".join(map(str, (r[0], *r[1], *r[2:4]))) for r in runs])
+        metafunc.parametrize(
+            ("scenario", "flags", "seed", "drift_day", "days"),
+            runs,
+            ids=["-".join(map(str, (r[0], *r[1], *r[2:4]))) for r in runs],
+        )
 
 
 def generate(folder, scenario, *flags):
     subprocess.run([sys.executable, SHARED / "traffic.py", scenario, folder, *map(str, flags)], check=True)
     truth = json.loads((folder / "truth.json").read_text())
     named = ["--model-version", truth["model_version"], "--calibrator-version", truth["calibrator_version"]]
-    cli("baseline", folder / "validation.jsonl", "--classes", ",".join(truth["classes"]), "--temperature", truth["temperature"], *named)
+    cli(
+        "baseline",
+        folder / "validation.jsonl",
+        "--classes",
+        ",".join(truth["classes"]),
+        "--temperature",
+        truth["temperature"],
+        *named,
+    )
     return truth, ["--inference", folder / "inference.jsonl", "--feedback", folder / "feedback.jsonl"]
 
 
@@ -58,7 +72,9 @@ def test_scenario(tmp_path, scenario, flags, seed, drift_day, days):
 @pytest.mark.parametrize("source", ["files", "http", "kafka"])
 def test_hourly_equals_the_reference(tmp_path, request, source, flags):
     _, logs = generate(tmp_path, "novel-intents", "--days", 2, "--drift-day", 1, "--per-hour", 300, *flags)
-    printed = subprocess.run([sys.executable, SHARED / "reference.py", tmp_path], check=True, capture_output=True).stdout
+    printed = subprocess.run(
+        [sys.executable, SHARED / "reference.py", tmp_path], check=True, capture_output=True
+    ).stdout
     expected = [json.loads(line) for line in printed.splitlines()]
     lines = [(tmp_path / f"{name}.jsonl").read_bytes().splitlines() for name in ("inference", "feedback")]
     if source == "files":

@@ -46,7 +46,7 @@ def linear_inputs(logits: Array) -> Array:
 
 def curve_inputs(logits: Array) -> Array:
     """The log-odds that one-against-the-rest curves take: all classes, or the positive one of two."""
-    odds = log_odds(logits).clip(LOG_FLOOR, -LOG_FLOOR)
+    odds = log_odds(logits).clip(LOG_FLOOR, -LOG_FLOOR).round(10)  # so that equal scores stay tied
     return odds[:, 1:] if logits.shape[1] == 2 else odds
 
 

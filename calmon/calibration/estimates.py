@@ -31,9 +31,11 @@ class Estimate:
         # Shifting the stratum's mean confidence by its labels' mean error also corrects for selection within it.
         accuracy = (self._confidence + (cells.correct - cells.label_confidence) * per_label).clip(0, 1)
         self._gap = self.share * (self._confidence - accuracy)
-        # One imagined right and one wrong answer keep a run of luck from looking certain.
+        # A run of luck must not look certain: one right and one wrong answer are imagined, and the spread is never
+        # taken to be less than the confidence itself implies.
         smoothed = (cells.correct + 1) / (labels + 2)
-        self._variance = self.share**2 * smoothed * (1 - smoothed) * per_label
+        spread = np.maximum(smoothed * (1 - smoothed), self._confidence * (1 - self._confidence))
+        self._variance = self.share**2 * spread * per_label
         self._blind = self.share * (labels == 0)
 
     def __getitem__(self, index: Any) -> "Estimate":

@@ -68,7 +68,10 @@ def rule_on(result: Refit, settings: Settings, end: int, recent_hours: int, ece_
     eces = float(before.overall.gaps.total), float(after.overall.gaps.total)
     figures = f"NLL {before.nll:.4f} to {after.nll:.4f} and ECE {eces[0]:.3f} to {eces[1]:.3f} on {len(after.sample):,} held-out labels"
     by_nll = gain.mean >= settings.min_nll_gain * before.nll and gain.sigmas > _SIGMAS
-    helps = by_nll or (ece_high and eces[0] - eces[1] >= settings.min_ece_gain and gain.mean >= 0)
+    # The alert may only be waiting for labels enough to resolve, so the held-out ones must bear it out.
+    by_ece = ece_high and before.overall.gaps.at_least(2) > ece_limit and eces[0] - eces[1] >= settings.min_ece_gain
+    # When the surest answers are the wrong ones, the best NLL can come at the price of a worse ECE.
+    helps = (by_nll or (by_ece and gain.mean >= 0)) and eces[1] < eces[0] + settings.min_ece_gain
     if helps and end - result.changed_at < settings.hold_hours:
         reason = f"The change is {end - result.changed_at} hours old; a swap waits until it has lasted {settings.hold_hours}."
         return Ruling(reason, retry_hour=result.changed_at + settings.hold_hours)

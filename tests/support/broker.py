@@ -37,7 +37,10 @@ class Broker(Process):
         self.address, self.secure_address, controller = (f"127.0.0.1:{free_port()}" for _ in range(3))
         store, self.ca_file = folder / "broker.p12", folder / "ca.pem"
         keytool = [need("keytool"), "-keystore", store, "-storepass", PASSWORD, "-alias", "broker"]
-        for step in (["-genkeypair", "-keyalg", "EC", "-dname", "CN=test", "-ext", "san=ip:127.0.0.1"], ["-exportcert", "-rfc", "-file", self.ca_file]):
+        for step in (
+            ["-genkeypair", "-keyalg", "EC", "-dname", "CN=test", "-ext", "san=ip:127.0.0.1"],
+            ["-exportcert", "-rfc", "-file", self.ca_file],
+        ):
             subprocess.run([*keytool, *step], check=True, capture_output=True)
         login = f'org.apache.kafka.common.security.plain.PlainLoginModule required user_{USER}="{PASSWORD}";'
         listeners = f"PLAINTEXT://{self.address},SASL_SSL://{self.secure_address}"
@@ -87,7 +90,10 @@ class Broker(Process):
 
     def create(self, *topics, partitions=2):
         with self.admin() as admin:
-            admin.create_topics({topic: {"num_partitions": partitions, "replication_factor": 1} for topic in topics}, wait_for_metadata=True)
+            admin.create_topics(
+                {topic: {"num_partitions": partitions, "replication_factor": 1} for topic in topics},
+                wait_for_metadata=True,
+            )
 
     def topics(self, create=True):
         """Fresh inference and feedback topics, and the config that reads them."""
@@ -98,7 +104,9 @@ class Broker(Process):
         return *names, config
 
     def producer(self, **options):
-        return closing(KafkaProducer(bootstrap_servers=self.address, **{"linger_ms": 50, "batch_size": 500_000} | options))
+        return closing(
+            KafkaProducer(bootstrap_servers=self.address, **{"linger_ms": 50, "batch_size": 500_000} | options)
+        )
 
     def send(self, topic, values, partition=None, **options):
         with self.producer(**options) as producer:

@@ -62,7 +62,9 @@ class Process:
 
     def start(self):
         with open(self.log, "ab") as log:
-            self.process = subprocess.Popen(self.arguments, stdout=log, stderr=log, env=os.environ | self.env, **self.options)
+            self.process = subprocess.Popen(
+                self.arguments, stdout=log, stderr=log, env=os.environ | self.env, **self.options
+            )
         return self
 
     def stop(self):
@@ -92,7 +94,9 @@ class Daemon(Process):
             (state / "calmon.toml").write_text(config)
         self.state, self.address = state, f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.address}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, headers={"Authorization": f"Bearer {TOKEN}"}, verify=False)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=120, headers={"Authorization": f"Bearer {TOKEN}"}, verify=False
+        )
         arguments = [*CALMON, "run", "--state", state, "--listen", self.address, *arguments]
         super().__init__(arguments, state.with_suffix(".log"), {"CALMON_TOKEN": TOKEN} | (env or {}), **options)
 

@@ -64,7 +64,11 @@ class PagerDuty(Hook):
             self.open.discard(incident)
             return 202
         complete = 0 < len(payload.get("summary", "")) <= 1024 and payload.get("source")
-        if event.get("event_action") != "trigger" or not complete or payload.get("severity") not in ("critical", "error", "warning", "info"):
+        if (
+            event.get("event_action") != "trigger"
+            or not complete
+            or payload.get("severity") not in ("critical", "error", "warning", "info")
+        ):
             return 400
         self.open.add(incident)
         return 202

@@ -15,6 +15,7 @@ from calmon.monitor.reading.parser import Parser
 from calmon.monitor.state import StateFolder
 from calmon.schemas.config import Config
 from calmon.schemas.times import parse_time
+from calmon.web.operations import OPERATIONS
 from calmon.web.service import Service
 from tests.support.traffic import CALIBRATOR, HOUR, MODEL, START, lines_of
 
@@ -27,7 +28,12 @@ def config_of(text=""):
 
 def record(request_id="r1", **fields):
     """A minimal inference record. A field set to `...` is left out."""
-    usual = {"timestamp": "2025-01-01T00:30:00Z", "model_version": MODEL, "top_intent": "a", "calibrated_top_confidence": 0.9}
+    usual = {
+        "timestamp": "2025-01-01T00:30:00Z",
+        "model_version": MODEL,
+        "top_intent": "a",
+        "calibrated_top_confidence": 0.9,
+    }
     return {name: value for name, value in ({"request_id": request_id} | usual | fields).items() if value is not ...}
 
 
@@ -58,7 +64,10 @@ class Rig:
 
     def baseline(self, traffic=None, classes=("a", "b", "c"), temperature=1.0, model=MODEL, size=3000):
         if traffic:
-            sample, temperature = traffic.simulator.validation(np.random.default_rng([traffic.seed, 1]), size), traffic.simulator.temperature
+            sample, temperature = (
+                traffic.simulator.validation(np.random.default_rng([traffic.seed, 1]), size),
+                traffic.simulator.temperature,
+            )
         else:
             rng = np.random.default_rng(0)
             sample = Sample.of(rng.normal(0, 2, (60, len(classes))), rng.integers(0, len(classes), 60), classes)
@@ -67,7 +76,11 @@ class Rig:
         return self
 
     def parse(self, stream, records, now=LATER):
-        lines = lines_of(records) if hasattr(records, "schema") else [r if isinstance(r, bytes) else json.dumps(r).encode() for r in records]
+        lines = (
+            lines_of(records)
+            if hasattr(records, "schema")
+            else [r if isinstance(r, bytes) else json.dumps(r).encode() for r in records]
+        )
         if stream not in self._parsers:
             self._parsers[stream] = Parser(stream, self.config)
         return self._parsers[stream].parse(Chunk.of(lines, "test"), self.store.catalog, now)
@@ -79,8 +92,11 @@ class Rig:
         """Store it all as of its end, and return that time."""
         end = traffic.start + traffic.hours * HOUR
         for stream, table in zip(("inference", "feedback"), traffic.tables(), strict=False):
-            self.add(stream, table, end - 1)
+            assert not self.add(stream, table, end - 1).rejected
         return end
+
+    def call(self, method, path, now=LATER, /, **given):
+        return OPERATIONS[method, path](self.service, now, given)
 
     def hourly(self):
         return reports.hourly(self.store)

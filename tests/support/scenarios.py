@@ -1,6 +1,19 @@
 """What a backtest must show in each kind of trouble. Hours count from the start of the change."""
 
+import numpy as np
 import pytest
+
+NAMES = (
+    "healthy",
+    "biased-labels",
+    "novel-intents",
+    "overconfident",
+    "typos",
+    "spike",
+    "segment",
+    "class-mix",
+    "label-outage",
+)
 
 
 def check(scenario, timeline, best_temperature=None):
@@ -34,3 +47,30 @@ def check(scenario, timeline, best_temperature=None):
         case "label-outage":
             assert 0 < seen.first("labels_missing") <= 12, seen
     assert scenario == "typos" or not seen.alerts("retrain_needed"), seen
+
+
+def simulated(scenario, traffic, hour):
+    """`traffic` with the scenario starting at `hour`, and the temperature that would then be honest."""
+
+    def change(draw):
+        after = draw.hours >= hour
+        match scenario:
+            case "novel-intents":  # less sure than before, but still far surer than it should be
+                draw.drift(after, 1.75)
+                draw.logits[after] *= 0.85
+            case "overconfident":
+                draw.logits[after] *= 2
+            case "typos":  # the surest answers are the wrong ones, which no temperature can express
+                lead = draw.logits.max(1) - draw.logits.mean(1)
+                draw.mislabel(after & (lead > np.quantile(lead, 0.6)), 0.55)
+            case "spike":
+                draw.drift(after & (draw.hours < hour + 24), 1.7)
+            case "segment":
+                draw.drift(after & (draw.segments["text_language"] == "ja-en"), 1.8)
+            case "class-mix":
+                draw.resample(after & (draw.rng.random(len(after)) < 0.5), draw.logits.argmax(1) == 0)
+            case "label-outage":
+                draw.label_rate[after] = 0
+
+    best = traffic.simulator.temperature * {"novel-intents": 1.75 * 0.85, "overconfident": 2}.get(scenario, 1)
+    return traffic.but(change=change, biased=scenario == "biased-labels"), best

@@ -71,7 +71,15 @@ class Traffic:
         rng, size = np.random.default_rng([self.seed, int(self.start)]), int(self.hours * self.per_hour)
         hours = np.sort(rng.random(size)) * self.hours
         logits, truth = self.simulator.draw(rng, size)
-        draw = Draw(rng, self.simulator, hours, self.simulator.segments(rng, size), logits, truth, np.full(size, self.label_rate))
+        draw = Draw(
+            rng,
+            self.simulator,
+            hours,
+            self.simulator.segments(rng, size),
+            logits,
+            truth,
+            np.full(size, self.label_rate),
+        )
         if self.change:
             self.change(draw)
         return draw
@@ -124,13 +132,23 @@ class Traffic:
 
     def write(self, folder):
         folder.mkdir(parents=True, exist_ok=True)
-        for name, table in zip(("inference", "feedback", "validation"), (*self.tables()[:2], self.validation()), strict=True):
+        for name, table in zip(
+            ("inference", "feedback", "validation"), (*self.tables()[:2], self.validation()), strict=True
+        ):
             write_jsonl(table, folder / f"{name}.jsonl")
         return folder
 
     def baseline_arguments(self, folder):
         named = ["--classes", ",".join(self.simulator.classes), "--model-version", self.model]
-        return ["baseline", folder / "validation.jsonl", *named, "--temperature", self.simulator.temperature, "--calibrator-version", CALIBRATOR]
+        return [
+            "baseline",
+            folder / "validation.jsonl",
+            *named,
+            "--temperature",
+            self.simulator.temperature,
+            "--calibrator-version",
+            CALIBRATOR,
+        ]
 
 
 def simulator_of(classes, **settings):
@@ -153,7 +171,9 @@ def write_jsonl(table, path):
 
 def lines_of(table):
     with duckdb.connect() as connection:
-        lines = connection.register("records", table).sql("SELECT to_json(records)::VARCHAR FROM records").to_arrow_table()
+        lines = (
+            connection.register("records", table).sql("SELECT to_json(records)::VARCHAR FROM records").to_arrow_table()
+        )
     return lines.column(0).cast(pa.binary()).to_pylist()
 
 

@@ -115,7 +115,9 @@ def reliability_gap(context: Context, rule: Rule, reference: Reference) -> Findi
         names = cube.values(CLASS_FIELD)
         cells = cube.field(CLASS_FIELD, names)[0]
         blame = by_bin((cells.label_confidence - cells.correct) * now.cells.weights)[:, worst] * np.sign(gap[worst])
-        details = {"behind_it": [names[i] for i in np.argsort(-blame)[:5] if blame[i] > blame.max() / 3]}
+        noise = np.sqrt(by_bin(cells.labels * now.cells.weights**2)[:, worst]) / 2
+        ranked = np.argsort(2 * noise - blame)[:5]
+        details = {"behind_it": [names[i] for i in ranked if i == ranked[0] or blame[i] > 2.5 * noise[i]]}
         summary += f" The classes behind it: {', '.join(details['behind_it'])}."
     size = float(abs(gap[worst]))
     return Finding(verdict(breach, clear), summary, size, _around(size, sd[worst]), labels[worst], details=details)

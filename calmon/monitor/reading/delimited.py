@@ -39,7 +39,7 @@ def csv_chunks(stream: IO[bytes], head: bytes, source: str, fields: FieldMap) ->
     rows: list[list[str]] = []
     positions: list[int] = []
     refused: dict[int, str] = {}
-    size, failure = 0, None
+    line, size, failure = skipped, 0, None
     try:
         for row in reader:
             if (joined := "".join(row)).strip() and row != header and not row[0].startswith("# "):
@@ -48,15 +48,14 @@ def csv_chunks(stream: IO[bytes], head: bytes, source: str, fields: FieldMap) ->
                 elif "\ufffd" in joined and any("\ufffd" in row[i] for i in layout.columns.values() if i < len(row)):
                     refused[len(rows)] = "the row is not in the file's text encoding; save the file as UTF-8"
                 rows.append(row)
-                positions.append(skipped + reader.line_num)
+                positions.append(line + 1)
                 size += len(joined) + len(row)
+            line = skipped + reader.line_num
             if len(rows) >= CHUNK_RECORDS or size >= CHUNK_BYTES // 4:
                 yield Chunk(_records(rows, header, layout), source, np.array(positions), refused=refused)
                 rows, positions, refused, size = [], [], {}, 0
     except csv.Error as error:
-        failure = CalmonError(
-            f"line {skipped + reader.line_num}: {error}; is a quote left open? Rows before it were read"
-        )
+        failure = CalmonError(f"line {line + 1}: {error}; is a quote left open? Rows before it were read")
     if rows:
         yield Chunk(_records(rows, header, layout), source, np.array(positions), refused=refused)
     if failure:

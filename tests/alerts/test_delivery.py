@@ -1,0 +1,163 @@
+import logging
+
+import pytest
+from msgspec.structs import replace
+
+from calmon.alerts.courier import Courier
+from calmon.alerts.routing import receivers_for
+from calmon.schemas.alerts import Alert, Matcher
+from calmon.schemas.times import iso
+from tests.support.processes import cli, free_port
+from tests.support.receivers import PagerDuty, Slack
+from tests.support.rig import config_of
+from tests.support.traffic import HOUR, START
+
+KEY = "k" * 32
+PAGE = Alert(
+    rule="ece_high",
+    model_version="m",
+    segment={"title": "<!channel> & co"},
+    state="firing",
+    severity="page",
+    since=iso(START),
+    fired_at=iso(START),
+    summary="<" * 3000,
+    value=0.14,
+)
+OVER = replace(PAGE, state="resolved", since=iso(START + HOUR))
+
+
+class Desk:
+    """A book and a courier for the receiver `r`, on a moving clock."""
+
+    def __init__(self, monitor):
+        self.monitor, self.now = monitor, START
+        self.restart()
+
+    def restart(self):
+        self.monitor.restart()
+        self.book = self.monitor.loop.book
+        self.courier = Courier("r", self.monitor.store.database, self.book)
+
+    def record(self, alert, changed=True):
+        self.book.record({alert.key: alert}, [alert] * changed, self.monitor.config, self.now)
+
+    def step(self):
+        wait = self.courier.step(self.monitor.config, self.now)
+        self.now += wait
+        return wait
+
+    def drain(self):
+        while self.monitor.store.database.rows("FROM outbox WHERE receiver = 'r'"):
+            self.step()
+
+
+def test_pagerduty_gets_its_events_in_order_through_429_5xx_and_a_restart(rig, monkeypatch):
+    monkeypatch.setenv("KEY", KEY)
+    with PagerDuty() as service:
+        desk = Desk(rig(f'[receivers.r]\ntype = "pagerduty"\nrouting_key = {{env = "KEY"}}\nurl = "{service.url}"'))
+        service.faults += [(429, {}), (500, {}), (503, {})]
+        desk.record(PAGE), desk.record(OVER)
+        assert [desk.step(), desk.step()] == [30, 2]
+        desk.restart()
+        desk.drain()
+    assert [event["event_action"] for event in service.received] == ["trigger", "resolve"] and not service.open
+    assert service.received[0]["payload"]["severity"] == "critical"
+
+
+def test_slack_gets_plain_text_at_its_pace(rig, tmp_path):
+    with Slack() as service:
+        (tmp_path / "url").write_text(service.url + "\n")
+        desk = Desk(rig('[receivers.r]\ntype = "slack"\nurl = {file = "url"}'))
+        service.faults += [(429, {"Retry-After": "7"}), (502, {})]
+        desk.record(PAGE), desk.record(OVER)
+        assert [desk.step() for _ in range(4)] == [7, 2, 1, 1]
+    assert [message["text"][:10] for message in service.received] == ["[firing] e", "[resolved]"]
+    assert "&lt;!channel&gt; &amp; co" in service.received[0]["text"]
+
+
+def webhook(hook):
+    return f'[receivers.r]\ntype = "webhook"\nurl = "{hook.url}"\n'
+
+
+def test_a_refused_message_does_not_block_the_next(rig, hook):
+    desk = Desk(rig(webhook(hook)))
+    hook.faults.append((400, {}))
+    desk.record(PAGE), desk.record(OVER), desk.drain()
+    assert [message["state"] for message in hook.received] == ["resolved"] and desk.courier.refused == 1
+
+
+def test_repeats_come_at_their_interval_and_do_not_pile_up(rig, hook):
+    desk = Desk(rig(webhook(hook)))
+    for hours in (0, 4, 8, 12):
+        desk.now = START + hours * HOUR
+        desk.record(PAGE, changed=not hours)
+    desk.drain()
+    assert len(hook.received) == 1
+    for hours, total in ((13, 2), (16.9, 2), (17, 3)):
+        desk.now = START + hours * HOUR
+        desk.record(PAGE, changed=False), desk.drain()
+        assert len(hook.received) == total
+
+
+def test_a_silence_holds_an_alert_until_it_expires(rig, hook):
+    desk = Desk(rig(webhook(hook)))
+    desk.book.add_silence(Matcher(rules=["ece_high"], segment={"title": "*"}), HOUR, "", START)
+    desk.restart(), desk.record(PAGE), desk.drain()
+    assert not hook.received
+    desk.now += HOUR
+    desk.record(PAGE, changed=False), desk.drain()
+    assert len(hook.received) == 1 and not desk.book.silences(desk.now)
+
+
+@pytest.mark.parametrize("fault", ["down", "refuses", "malformed"])
+def test_secrets_appear_in_no_log_or_error(rig, hook, monkeypatch, caplog, tmp_path, fault):
+    urls = {
+        "down": f"http://127.0.0.1:{free_port()}/s3cret",
+        "refuses": hook.url + "/s3cret",
+        "malformed": "s3cret\x7f",
+    }
+    monkeypatch.setenv("URL", urls[fault])
+    caplog.set_level(logging.DEBUG)
+    hook.faults += [(404, {})] * 2
+    config = '[receivers.r]\ntype = "slack"\nurl = {env = "URL"}'
+    desk = Desk(rig(config))
+    desk.record(PAGE), desk.step()
+    (tmp_path / "c.toml").write_text(config)
+    said = cli("test-alert", "r", "--config", "c.toml", ok=False).output
+    assert desk.courier.problem and "s3cret" not in caplog.text + desk.courier.problem + said
+
+
+def test_a_test_alert_is_sent_and_resolved(hook, tmp_path, monkeypatch):
+    monkeypatch.setenv("T", "abc")
+    (tmp_path / "c.toml").write_text(webhook(hook) + 'token = {env = "T"}')
+    cli("test-alert", "r", "--config", "c.toml")
+    assert [message["state"] for message in hook.received] == ["firing", "resolved"]
+    assert hook.headers[0]["Authorization"] == "Bearer abc"
+
+
+ROUTES = config_of("""
+    receivers.pd = {type = "pagerduty", routing_key = {env = "K"}}
+    receivers.chat = {type = "slack", url = {env = "U"}}
+    receivers.ci = {type = "webhook", url = "http://127.0.0.1/", catch_all = false}
+    routes = [
+        {rules = ["retrain_needed"], receivers = ["ci"]},
+        {severities = ["page"], model_version = "prod*", receivers = ["pd"], repeat_hours = 1},
+        {segment = {language = "ja"}, receivers = ["chat"]},
+    ]
+""")
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"model_version": "prod_v2"}, {"pd": 1}),
+        ({"model_version": "prod_v2", "rule": "retrain_needed"}, {"ci": 4, "pd": 1}),
+        ({"model_version": "prod_v2", "segment": {"language": "ja"}}, {"pd": 1, "chat": 4}),
+        ({}, {"pd": 4, "chat": 4}),
+        ({"severity": "ticket"}, {"chat": 24}),
+        ({"severity": "notice"}, {"chat": 24}),
+    ],
+)
+def test_routing(changes, expected):
+    assert receivers_for(replace(PAGE, **changes), ROUTES) == {name: hours * HOUR for name, hours in expected.items()}
