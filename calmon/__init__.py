@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from calmon.router import Routed, RoutedBatch, Router
+    from calmon.routed import Routed, RoutedBatch
+    from calmon.router import Router
 
 __all__ = ["Routed", "RoutedBatch", "Router"]
 

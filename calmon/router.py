@@ -4,96 +4,25 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
-from math import exp, isfinite
+from math import exp, isfinite, nan
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from calmon.calibration.calibrators import calibrate
 from calmon.calibration.policy import Decider
 from calmon.calibration.sample import Categories
-from calmon.calibration.scores import LOGIT_LIMIT, Array, binary_logits, top_two
+from calmon.calibration.scores import LOGIT_LIMIT, binary_logits, top_two
 from calmon.errors import CalmonError
 from calmon.following import Follower, log
+from calmon.routed import Routed, RoutedBatch
 from calmon.schemas.artifact import Artifact
-from calmon.schemas.records import DECISIONS, Decision
+from calmon.schemas.records import DECISIONS
 
-_FEW_CLASSES = 100  # up to here, plain Python beats the fixed cost of calling numpy
+_FEW_CLASSES = 30  # up to here, plain Python beats the fixed cost of calling numpy
 _DECISIONS = np.array(DECISIONS, object)
-
-
-class Routed(Struct, gc=False):
-    """What to do with one request."""
-
-    intent: str
-    confidence: float
-    margin: float
-    decision: Decision
-    calibrator_version: str
-    second_intent: str
-    second_confidence: float
-    threshold: float
-    model_version: str
-    logits: list[float]
-    segments: Mapping[str, Any] | None
-
-    def record(self, request_id: str | int, timestamp: datetime | None = None, **fields: Any) -> dict[str, Any]:
-        """The inference record for this request, ready for `json.dumps`. `fields` are added to it."""
-        time = (timestamp or datetime.now(UTC)).isoformat(timespec="milliseconds")
-        return {
-            "timestamp": time.replace("+00:00", "Z"),
-            "request_id": request_id,
-            "model_version": self.model_version,
-            "calibrator_version": self.calibrator_version,
-            "top_intent": self.intent,
-            "calibrated_top_confidence": self.confidence,
-            "second_intent": self.second_intent,
-            "second_confidence": self.second_confidence,
-            "margin": self.margin,
-            "decision": self.decision,
-            "threshold_used": self.threshold,
-            "logits": [max(float(logit), -LOGIT_LIMIT) for logit in self.logits],
-            **(self.segments or {}),
-            **fields,
-        }
-
-
-class RoutedBatch(Struct):
-    """`Routed` as arrays, all from one calibrator. Indexing it gives one request's `Routed`."""
-
-    intent: Array
-    confidence: Array
-    margin: Array
-    decision: Array
-    calibrator_version: str
-    second_intent: Array
-    second_confidence: Array
-    threshold: Array
-    model_version: str
-    logits: Array
-    segments: Mapping[str, Sequence[Any]]
-
-    def __len__(self) -> int:
-        return len(self.intent)
-
-    def __getitem__(self, row: int) -> Routed:
-        return Routed(
-            intent=self.intent[row],
-            confidence=float(self.confidence[row]),
-            margin=float(self.margin[row]),
-            decision=self.decision[row],
-            calibrator_version=self.calibrator_version,
-            second_intent=self.second_intent[row],
-            second_confidence=float(self.second_confidence[row]),
-            threshold=float(self.threshold[row]),
-            model_version=self.model_version,
-            logits=self.logits[row].tolist(),
-            segments={name: values[row] for name, values in self.segments.items()},
-        )
 
 
 class _Serving:
@@ -196,21 +125,16 @@ class Router:
         serving = self._serving
         artifact, beta = serving.artifact, serving.beta
         classes = artifact.classes
-        if hasattr(logits, "tolist"):
+        if isinstance(logits, np.ndarray):
+            values = logits.tolist() if logits.size <= _FEW_CLASSES else logits.astype(float)
+        elif hasattr(logits, "tolist"):
             values = logits.tolist()
         else:
-            values = (
-                list(logits)
-                if isinstance(logits, list) or not isinstance(logits, Mapping)
-                else _in_order(logits, classes)
-            )
-        if beta and len(values) == len(classes) <= _FEW_CLASSES:
-            ranked = sorted(values)
-            best, next_best, total = ranked[-1], ranked[-2], 0.0
-            for value in values:
-                total += exp((value - best) * beta) if value <= best else float("nan")
-            if isfinite(total) and best != next_best:
-                top, confidence, runner_up = values.index(best), 1 / total, exp((next_best - best) * beta) / total
+            values = _in_order(logits, classes) if hasattr(logits, "keys") else list(logits)
+        if beta and len(values) == len(classes):
+            top, second, odds, total = (_scan_few if len(classes) <= _FEW_CLASSES else _scan_many)(values, beta)
+            if isfinite(total) and 0 < odds < 1:  # ties, extremes and faulty logits take the general path
+                confidence, runner_up = 1 / total, odds / total
                 margin = confidence - runner_up
                 # The nudge matches the rounding in `top_two`, so a value on a threshold is decided as in a batch.
                 decision = DECISIONS[serving.decider.one(top, confidence + 5e-13, margin + 5e-13)]
@@ -220,7 +144,7 @@ class Router:
                     margin,
                     decision,
                     artifact.calibrator_version,
-                    classes[values.index(next_best)],
+                    classes[second],
                     runner_up,
                     serving.decider.thresholds[top],
                     artifact.model_version,
@@ -248,6 +172,26 @@ class Router:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _scan_few(logits: list[float], beta: float) -> tuple[int, int, float, float]:
+    """The top two classes, and the second's and all classes' probability as multiples of the top one's."""
+    ranked = sorted(logits)
+    best, total = ranked[-1], 0.0
+    for logit in logits:
+        total += exp((logit - best) * beta) if logit <= best else nan
+    return logits.index(best), logits.index(ranked[-2]), exp(min(ranked[-2] - best, 0) * beta), total
+
+
+def _scan_many(logits: ArrayLike, beta: float) -> tuple[int, int, float, float]:
+    """The same, in numpy."""
+    logits = np.asarray(logits)
+    best = logits.item(top := logits.argmax())
+    if not isfinite(best):
+        return 0, 0, nan, nan
+    odds = np.exp((logits - best) * beta)
+    odds[top] = 0
+    return top, (second := odds.argmax()), odds.item(second), 1 + float(np.add.reduce(odds))  # type: ignore[return-value]
 
 
 def _in_order(logits: Mapping[Any, float], classes: Sequence[str]) -> list[float]:

@@ -48,8 +48,12 @@ def test_one_request(logits):
     ),
     st.floats(0.1, 10),
 )
-def test_one_call_and_a_batch_agree(logits, temperature):
-    router = Router(artifact(temperature, policy=Policy(class_thresholds={"a": 0.95}, high_risk=("b",))))
+@pytest.mark.parametrize("more", [0, 60])
+def test_one_call_and_a_batch_agree(more, logits, temperature):
+    logits, classes = np.array(logits + [-5.0] * more), (*"abcde", *map(str, range(more)))
+    router = Router(
+        artifact(temperature, classes=classes, policy=Policy(class_thresholds={"a": 0.95}, high_risk=("b",)))
+    )
     one, batch = router.route(logits), router.route_batch([logits])[0]
     assert (one.confidence, one.margin) == pytest.approx((batch.confidence, batch.margin), abs=1e-9)
     assert one.decision == batch.decision and (one.intent == batch.intent or one.margin < 1e-9)

@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import click
@@ -41,15 +42,21 @@ class Reading:
     def run(self, setup: Setup, take: Callable[[list[Parsed]], dict[str, Counts]]) -> None:
         everything = [path for paths in self.paths.values() for path in paths]
         total = sum(map(os.path.getsize, everything)) if all(map(os.path.isfile, everything)) else None
-        with progress(total, "reading", "B") as bar:
+
+        def store(stream: str, batch: list[Parsed]) -> None:
+            self.counts[stream] += take(batch).get(stream, Counts())
+            for each in batch:
+                self._note_rejects(each)
+
+        # One batch is stored while the next is read and parsed.
+        with progress(total, "reading", "B") as bar, ThreadPoolExecutor(1) as pool:
+            storing = pool.submit(lambda: None)
             for stream, paths in self.paths.items():
-                parsed = parse_ahead(
-                    self._chunks(stream, paths, setup, bar.update), stream, setup.config, setup.catalog, time.time()
-                )
-                for batch in batched(parsed):
-                    self.counts[stream] += take(batch).get(stream, Counts())
-                    for each in batch:
-                        self._note_rejects(each)
+                chunks = self._chunks(stream, paths, setup, bar.update)
+                for batch in batched(parse_ahead(chunks, stream, setup.config, setup.catalog, time.time())):
+                    storing.result()
+                    storing = pool.submit(store, stream, batch)
+            storing.result()
 
     def rejects(self) -> list[dict[str, Any]]:
         return [self.examples[reason] | {"count": count} for reason, count in self.reasons.most_common()]

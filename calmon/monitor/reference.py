@@ -11,23 +11,27 @@ from calmon.monitor.tally import Tallier, TallySettings
 from calmon.schemas.artifact import Artifact
 
 
-def reference_of(sample: Sample, artifact: Artifact, settings: TallySettings) -> Reference:
-    """The sample goes through the same sums as live traffic, so that the two compare like with like."""
-    size, version = len(sample), artifact.calibrator_version
-    model = Model(Standing(version, (Activation(version, 0, "baseline"),)), {version: artifact}, {})
-    tallier = Tallier(Catalog({artifact.model_version: model}), settings)
-    zeros = np.zeros(size, np.intp)
-    rows = pa.table(
+def rows_of(sample: Sample, model_version: str) -> pa.Table:
+    """The sample as labelled requests that log only their logits."""
+    size, zeros = len(sample), np.zeros(len(sample), np.intp)
+    return pa.table(
         {column.name: pa.nulls(size, column.type) for column in REQUESTS}
         | {SEGMENT + field: names_column(column) for field, column in sample.segments.items()}
         | {
             "time": zeros,
-            "model": names_column(Categories(zeros, [artifact.model_version])),
+            "model": names_column(Categories(zeros, [model_version])),
             "logits": matrix_column(sample.logits.astype(float)),
             "label": names_column(Categories(sample.labels + 1, ["(outside)", *sample.classes])),
             "source": pa.nulls(size, pa.string()),
         }
     )
+
+
+def reference_of(sample: Sample, artifact: Artifact, settings: TallySettings) -> Reference:
+    """The sample goes through the same sums as live traffic, so that the two compare like with like."""
+    version, rows = artifact.calibrator_version, rows_of(sample, artifact.model_version)
+    model = Model(Standing(version, (Activation(version, 0, "baseline"),)), {version: artifact}, {})
+    tallier = Tallier(Catalog({artifact.model_version: model}), settings)
     sums = pa.concat_tables([tallier.requests(rows, sample.weights / sample.weights.mean()), tallier.labels(rows)])
     sums = sums.group_by(["field", "value", "cell"], use_threads=False).aggregate([(name, "sum") for name in MEASURES])
     packed = [

@@ -29,6 +29,11 @@ class Session:
         with self._naming(tables):
             return self.cursor.sql(query, params=parameters or None).to_arrow_table()
 
+    def pieces(self, query: str, size: int, **tables: pa.Table) -> Iterator[pa.Table]:
+        """The result, `size` rows at a time. No other statement may run on this session until it is used up."""
+        with self._naming(tables):
+            yield from (pa.table(batch) for batch in self.cursor.sql(query).to_arrow_reader(size))
+
     def run(self, statement: str, *parameters: Any, **tables: pa.Table) -> None:
         with self._naming(tables):
             self.cursor.execute(statement, parameters)
@@ -49,8 +54,31 @@ class Session:
             self.cursor.unregister(name)
 
 
+class Transform:
+    """A query over one Arrow table, bound once and run on each new table. Binding costs as much as 1,000 records."""
+
+    def __init__(self, session: Session, query: str, name: str, schema: pa.Schema) -> None:
+        self._table = schema.empty_table()
+        session.cursor.register(name, self)
+        self._relation = session.cursor.sql(query)
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        empty, self._table = self._table, table
+        try:
+            return self._relation.to_arrow_table()
+        finally:
+            self._table = empty
+
+    def __arrow_c_schema__(self) -> object:
+        return self._table.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self._table.__arrow_c_stream__()
+
+
 def scratch_session(time_zone: str = "UTC") -> Session:
     """For expressions over Arrow tables. It stores nothing and runs on the caller's thread."""
     cursor = duckdb.connect(config=SETTINGS | {"threads": 1, "temp_directory": ""})
-    cursor.execute(f"SET enable_progress_bar = false; SET TimeZone = {literal(time_zone)}")
+    # Such queries have no joins or filters to plan.
+    cursor.execute(f"SET enable_progress_bar = false; SET TimeZone = {literal(time_zone)}; PRAGMA disable_optimizer")
     return Session(cursor)

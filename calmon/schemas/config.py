@@ -90,7 +90,7 @@ class Server(Section):
     listen: str = "127.0.0.1:8750"
     public_url: Url | None = None
     evaluate_seconds: Positive = 15
-    memory_mb: Annotated[int, Meta(ge=128)] = 400
+    memory_mb: Annotated[int, Meta(ge=128)] = 256
 
 
 class Refit(Section):

@@ -1,5 +1,6 @@
 """Running the daemon as a process: the socket, the signals and the clean stop."""
 
+import gc
 import logging
 import os
 import secrets
@@ -67,7 +68,10 @@ def serve(service: Service) -> None:
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=reload, daemon=True).start())
     # Kafka's client is pure Python. At the default 5 ms it would stall each short call of the other threads.
-    sys.setswitchinterval(0.0003)
+    sys.setswitchinterval(0.0001)
+    # It also makes a tuple for each record, and each 700 of those would start the cycle collector.
+    gc.freeze()
+    gc.set_threshold(200_000)
     daemon.start()
     folder.announce(Owner(f"http://{address}", guard.local_token, os.getpid()))
     log.info("serving the dashboard and the API at http://%s, with state in %s", address, folder.path)

@@ -230,7 +230,7 @@ def test_a_failed_join_leaves_the_batch_in_the_inbox(rig, monkeypatch):
     monitor = rig()
     monitor.service.inbox.stage([monitor.parse("inference", [record()])], LATER)
     with monkeypatch.context() as patch, pytest.raises(UnavailableError, match="disk full"):
-        patch.setattr(Join, "sums", fail)
+        patch.setattr(Join, "_tally", fail)
         monitor.service.inbox.settle(LATER)
     assert monitor.store.database.rows("SELECT count(*) FROM requests") == [(0,)]
     monitor.restart()

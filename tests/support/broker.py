@@ -24,7 +24,9 @@ def _jars():
     with FileLock(cache / "lock"):
         if not (folder / "complete").exists():
             goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", f"-DoutputDirectory={folder}"]
-            subprocess.run([need("mvn"), "--batch-mode", "--quiet", "-f", POM, *goal], check=True)
+            subprocess.run(
+                [need("mvn"), "--batch-mode", "--quiet", "-Dstyle.color=never", "-f", POM, *goal], check=True
+            )
             (folder / "complete").touch()
     return f"{folder}/*"
 

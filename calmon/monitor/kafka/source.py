@@ -6,6 +6,7 @@ consumer group's offsets are written only so that lag tools can see them.
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 REFRESH_SECONDS = 5.0
 BEHIND_SECONDS = 60.0
 _POLL_RECORDS = 30_000
+_BATCHES_AHEAD = 2
 _GATHER_SECONDS = 0.25
 _GAPS_KEPT = 50
 
@@ -82,7 +84,7 @@ class KafkaSource:
                     auto_offset_reset="none",
                     isolation_level="read_committed",
                     allow_auto_create_topics=False,
-                    max_partition_fetch_bytes=4 << 20,
+                    max_partition_fetch_bytes=2 << 20,
                     fetch_max_bytes=16 << 20,
                     metrics_enabled=False,
                 )
@@ -97,7 +99,7 @@ class KafkaSource:
 
     def _read(self, admin: KafkaAdminClient, stop: threading.Event, report: Callable[[str | None], None]) -> None:
         self._progress = self._database.get("kafka", dict[str, _Progress], {})
-        self._staging: Future[None] | None = None
+        self._staging: deque[Future[None]] = deque()
         self._committed: dict[TopicPartition, int] = {}
         self._stored, refreshed = self._offsets(), 0.0
         while not stop.is_set():
@@ -133,11 +135,10 @@ class KafkaSource:
                     self._progress[partition.topic].offsets[partition.partition] = gathered[partition][-1].offset + 1
             if gathered or self._offsets() != before:
                 self._stage([(self._streams[p.topic], _chunk(p, records)) for p, records in gathered.items()])
-        if self._staging and self._staging.done():
-            self._finish_staging()
+        self._finish_staging(leave=_BATCHES_AHEAD + 1)
 
     def _stage(self, chunks: Sequence[tuple[str, Chunk]], gaps: Sequence[Gap] = ()) -> None:
-        """One batch is parsed and stored while the next is polled. A failed one stops all that would follow it."""
+        """Batches are parsed and stored in order while the next is polled. A failed one stops all that would follow it."""
         progress, offsets = (
             {topic: _Progress(p.topic_id, dict(p.offsets)) for topic, p in self._progress.items()},
             self._offsets(),
@@ -148,18 +149,21 @@ class KafkaSource:
             if gaps:
                 transaction.put("gaps", [*self._database.get("gaps", list[Gap], []), *gaps][-_GAPS_KEPT:])
 
-        def store() -> None:
+        def store(earlier: Sequence[Future[None]]) -> None:
+            for batch in earlier:
+                batch.result()
             self._inbox.stage([self._parse(stream, chunk) for stream, chunk in chunks], self._clock(), note)
             self._stored = offsets
             self._check_goal()
 
-        self._finish_staging()
-        self._staging = self._stager.submit(store)
+        self._finish_staging(leave=_BATCHES_AHEAD)
+        self._staging.append(self._stager.submit(store, list(self._staging)))
 
-    def _finish_staging(self) -> None:
-        if self._staging:
-            self._staging.result()
-            self._staging = None
+    def _finish_staging(self, leave: int = 0) -> None:
+        """A failed batch stays at the head, so that nothing after it is ever stored."""
+        while len(self._staging) > leave or (self._staging and self._staging[0].done()):
+            self._staging[0].result()
+            self._staging.popleft()
 
     def _refresh(self, admin: KafkaAdminClient) -> str | None:
         """Follow new partitions and recreated topics, and measure the lag. Returns what is wrong, if anything."""
@@ -239,9 +243,13 @@ class KafkaSource:
 
 
 def _chunk(partition: TopicPartition, records: list[Any]) -> Chunk:
-    values = pa.array(list(map(attrgetter("value"), records)), pa.binary())
-    offsets = np.fromiter(map(attrgetter("offset"), records), np.int64, len(records))
-    return Chunk(values, f"kafka:{partition.topic}/{partition.partition}", offsets, partial(_envelope, records))
+    values = list(map(attrgetter("value"), records))
+    if records[-1].offset - records[0].offset + 1 == len(records):
+        offsets = np.arange(records[0].offset, records[-1].offset + 1)
+    else:
+        offsets = np.array([record.offset for record in records])
+    source = f"kafka:{partition.topic}/{partition.partition}"
+    return Chunk(pa.array(values, pa.binary()), source, offsets, partial(_envelope, records))
 
 
 def _envelope(records: list[Any], row: int) -> Envelope:

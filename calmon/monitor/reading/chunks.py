@@ -10,7 +10,7 @@ import pyarrow as pa
 from calmon.calibration.scores import Array
 from calmon.schemas import limits
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 4 << 20
 CHUNK_RECORDS = 100_000
 
 Envelope = dict[str, str]

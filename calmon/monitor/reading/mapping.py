@@ -60,8 +60,13 @@ class FieldMap:
             else:
                 expressions[field] = f"try(json_extract_string(line, {self.pointer(field)}))"
             if field in self.enveloped:
-                expressions[field] = f"coalesce(enveloped_{field.encode().hex()}, {expressions[field]})"
+                expressions[field] = f"coalesce({envelope_column(field)}, {expressions[field]})"
         return literal(json.dumps(structure or {"_": "VARCHAR"})), expressions
+
+
+def envelope_column(field: str) -> str:
+    """The input column that carries a field from a Kafka key or header."""
+    return f"enveloped_{field.encode().hex()}"
 
 
 def _place(structure: dict[str, Any], path: Path, kind: str) -> bool:

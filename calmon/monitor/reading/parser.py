@@ -26,12 +26,12 @@ from calmon.monitor.reading import timestamps
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.fields import Extracted
 from calmon.monitor.reading.keys import keys_of
-from calmon.monitor.reading.mapping import NUMBERS, FieldMap
+from calmon.monitor.reading.mapping import NUMBERS, FieldMap, envelope_column
 from calmon.monitor.reading.parsed import Parsed
 from calmon.monitor.reading.scores import ScoreReader, mention_sql
 from calmon.monitor.reading.text import checked_text
 from calmon.monitor.reading.verdicts import Verdicts
-from calmon.monitor.sql import identifier, scratch_session
+from calmon.monitor.sql import Transform, identifier, scratch_session
 from calmon.schemas import limits
 from calmon.schemas.config import Config
 from calmon.schemas.records import DECISIONS
@@ -63,12 +63,13 @@ class Parser:
             fold(word): DECISIONS.index(name)
             for word, name in ({n: n for n in DECISIONS} | config.input.decisions).items()
         }
-        self._statement = self._extraction_sql()
         if config.input.time_format:
             try:
                 self._session.rows("SELECT try_strptime('', $1)", config.input.time_format)
             except duckdb.Error as error:
                 raise CalmonError(f"input.time_format is not usable: {error}") from None
+        inputs = pa.schema(dict.fromkeys(["line", *map(envelope_column, self._fields.enveloped)], pa.string()))
+        self._transform = Transform(self._session, self._extraction_sql(), "records", inputs)
 
     def parse(self, chunk: Chunk, catalog: Catalog, now: float) -> Parsed:
         verdicts = Verdicts(len(chunk))
@@ -117,14 +118,14 @@ class Parser:
         if "timestamp" in expressions:
             columns["microseconds"] = timestamps.microseconds_sql(expressions["timestamp"], self._settings)
         selected = ", ".join(f"{expression} AS {identifier(name)}" for name, expression in columns.items())
-        return f"SELECT {selected} FROM (SELECT *, try(json_transform(line, {structure})) AS r FROM lines)"
+        return f"SELECT {selected} FROM (SELECT *, try(json_transform(line, {structure})) AS r FROM records)"
 
     def _extract(self, chunk: Chunk, text: pa.Array, verdicts: Verdicts) -> pa.Table:
         lines = {"line": text}
         for field, source in self._fields.enveloped.items():
             values = [chunk.envelope(row).get(source) if chunk.envelope else None for row in range(len(chunk))]
-            lines[f"enveloped_{field.encode().hex()}"] = pa.array(values, pa.string())
-        table = self._session.table(self._statement, lines=pa.table(lines)).combine_chunks()
+            lines[envelope_column(field)] = pa.array(values, pa.string())
+        table = self._transform(pa.table(lines)).combine_chunks()
         suspects = ~flags(table["is_json"]) | ~flags(pc.starts_with(text, "{"))
         if (suspects := suspects & verdicts.good).any():
             trimmed = pc.utf8_trim(text, " \t\r\n\x1a")

@@ -43,10 +43,8 @@ class Database:
         """Why the last write failed, until one succeeds."""
         self._settings: dict[str, Any] = SETTINGS | {
             "memory_limit": f"{memory_mb}MB",
-            "preserve_insertion_order": True,
             # Joins are written with the small side on the right, and the planner cannot size an Arrow table.
             "disabled_optimizers": "join_order,build_side_probe_side",
-            "allocator_background_threads": True,
             "checkpoint_threshold": "64MB",
         }
         if path.exists():

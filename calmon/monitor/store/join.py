@@ -3,6 +3,7 @@
 Which of two versions of a record is kept depends on their content alone, never on which came first.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,12 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calmon.calibration.scores import Array
-from calmon.monitor.columns import LABELS, NAME, REQUESTS, SEGMENT, flags, numbers, replaced, stacked
+from calmon.monitor.columns import LABELS, NAME, REQUESTS, SEGMENT, factorize, flags, numbers, replaced, stacked
 from calmon.monitor.sql import Session, identifier
-from calmon.monitor.tally import SUMS, Tallier
+from calmon.monitor.tally import Tallier
 from calmon.schemas.records import Counts
 
 JOINED = "SELECT r.*, l.label_time, l.request_id, l.label, l.source"
+_REQUESTS = "SELECT * FROM requests SEMI JOIN batch USING (key)"
+_VALUES_AT_ONCE = 4_000_000
 
 
 def as_requests(table: pa.Table) -> pa.Table:
@@ -31,30 +34,28 @@ def _keys(keys: Array) -> pa.Table:
     return pa.table({"key": keys})
 
 
+def _among(keys: pa.ChunkedArray, others: Array) -> Array:
+    return numbers(pc.is_in(keys, pa.array(others)))
+
+
 @dataclass
 class Join:
-    """One transaction's work."""
+    """One transaction's work. `sums` gathers the changes, for the caller to store."""
 
     session: Session
+    tallier: Tallier
     now: float
+    keeps_sums: bool = True
+    sums: list[pa.Table] = field(default_factory=list)
     matched: int = 0
     delay_seconds: float = 0.0
-    _requests: list[tuple[pa.Table, float]] = field(default_factory=list)
-    _labels: list[tuple[pa.Table, float]] = field(default_factory=list)
-
-    def sums(self, tallier: Tallier) -> pa.Table:
-        """What all that was added and displaced does to the sums."""
-        requests = [tallier.requests(rows, sign) for rows, sign in self._requests]
-        return pa.concat_tables(
-            [SUMS.empty_table(), *requests, *(tallier.labels(rows, sign) for rows, sign in self._labels)]
-        )
 
     def add_requests(self, rows: pa.Table) -> Counts:
         """Of requests with one id and model version, the earliest is kept."""
         sent = len(rows)
         keys = np.sort(numbers(rows["key"]))
         stored = self.session.table("SELECT key FROM requests SEMI JOIN batch USING (key)", batch=_keys(keys))
-        contested = np.union1d(keys[1:][keys[1:] == keys[:-1]], numbers(stored["key"]))
+        contested = factorize(np.r_[keys[1:][keys[1:] == keys[:-1]], numbers(stored["key"])])[0]
         displaced = rows.slice(0, 0)
         if len(contested):
             rows, displaced = self._contest(rows, contested, any_stored=len(stored) > 0)
@@ -62,11 +63,11 @@ class Join:
             statement = "DELETE FROM requests USING gone WHERE requests.key = gone.key AND requests.model = gone.model"
             self.session.run(statement, gone=displaced.select(["key", "model"]))
         self.session.append("requests", rows)
-        self._requests += [(rows, 1), (displaced, -1)]
+        self._tally(self.tallier.requests, rows, displaced)
         labels = self._stored_labels(numbers(rows["key"]))
         if len(labels):
             joined = _attach(rows, labels)
-            self._labels += [(joined, 1), (_attach(displaced, labels), -1)]
+            self._tally(self.tallier.labels, joined, _attach(displaced, labels))
             waiting = numbers(labels["key"])[~flags(labels["matched"])]
             if len(waiting):
                 self.session.run(
@@ -81,17 +82,23 @@ class Join:
         rows, replaces, unchanged = _latest(rows, old)
         if not len(rows):
             return Counts(repeated=sent)
-        requests = self._stored_requests(numbers(rows["key"]))
-        joined = _attach(requests, rows)
+        matched, width = (
+            np.zeros(len(rows), bool),
+            max((len(m.classes) for m in self.tallier.catalog.models.values()), default=0),
+        )
+        new = ~_among(rows["key"], numbers(replaces["key"]))
+        # A label is small, but its request holds a logit for each class, so the requests come in pieces.
+        for piece in self.session.pieces(_REQUESTS, _VALUES_AT_ONCE // (30 + width), batch=rows.select(["key"])):
+            requests = as_requests(piece)
+            joined, found = _attach(requests, rows), _among(rows["key"], numbers(requests["key"]))
+            self._tally(self.tallier.labels, joined, _attach(requests, replaces))
+            self._count_matches(joined, numbers(rows["key"])[found & new & ~matched])
+            matched |= found
         if len(replaces):
             self.session.run("DELETE FROM labels USING gone WHERE labels.key = gone.key", gone=replaces.select(["key"]))
-            self._labels.append((_attach(requests, replaces), -1))
-        self._labels.append((joined, 1))
-        matched = np.isin(numbers(rows["key"]), numbers(requests["key"]))
         self.session.append(
             "labels", replaced(rows, matched=pa.array(matched), received=pa.repeat(int(self.now), len(rows)))
         )
-        self._count_matches(joined, np.setdiff1d(numbers(rows["key"])[matched], numbers(replaces["key"])))
         return Counts(stored=len(rows) - unchanged, repeated=sent - len(rows) + unchanged)
 
     def labelled(self, requests: pa.Table) -> pa.Table:
@@ -100,8 +107,8 @@ class Join:
 
     def _contest(self, rows: pa.Table, contested: Array, any_stored: bool) -> tuple[pa.Table, pa.Table]:
         """The new rows to store, and the stored rows that they displace."""
-        involved = np.isin(numbers(rows["key"]), contested)
-        old = self._stored_requests(contested) if any_stored else rows.slice(0, 0)
+        involved = _among(rows["key"], contested)
+        old = as_requests(self.session.table(_REQUESTS, batch=_keys(contested))) if any_stored else rows.slice(0, 0)
         entries = stacked([old, rows.filter(involved)]).combine_chunks()
         # A tie goes to the stored row, which comes first.
         content = ["time", "confidence", "top", "calibrator", "margin", "decision", "threshold"]
@@ -119,15 +126,15 @@ class Join:
         keep[involved] = wins[len(old) :]
         return rows.filter(keep), old.filter(~wins[: len(old)])
 
-    def _stored_requests(self, keys: Array) -> pa.Table:
-        return as_requests(self.session.table("SELECT * FROM requests SEMI JOIN batch USING (key)", batch=_keys(keys)))
+    def _tally(self, tally: Callable[[pa.Table, float], pa.Table], added: pa.Table, removed: pa.Table) -> None:
+        if self.keeps_sums:
+            self.sums += [tally(rows, sign) for rows, sign in ((added, 1), (removed, -1)) if len(rows)]
 
     def _stored_labels(self, keys: Array) -> pa.Table:
         return as_requests(self.session.table("SELECT * FROM labels SEMI JOIN batch USING (key)", batch=_keys(keys)))
 
     def _count_matches(self, joined: pa.Table, keys: Array) -> None:
-        first = np.unique(numbers(joined["key"]), return_index=True)[1]
-        first = first[np.isin(numbers(joined["key"])[first], keys)]
+        first = numbers(pc.index_in(keys, joined["key"]).drop_null())
         self.matched += len(first)
         self.delay_seconds += (
             (numbers(joined["label_time"])[first] / 1e6 - numbers(joined["time"])[first] / 1e3).clip(0).sum()
@@ -146,7 +153,7 @@ def _latest(new: pa.Table, old: pa.Table) -> tuple[pa.Table, pa.Table, int]:
     """The new labels to store, the old ones that they replace, and how many of them only say the same again."""
     both = stacked([old.cast(new.schema), new]).combine_chunks()
     keys = numbers(both["key"])
-    if len(np.unique(keys)) == len(keys):
+    if len(factorize(keys)[0]) == len(keys):
         return new, old.slice(0, 0), 0
     texts = {name: both[name].cast(pa.string()).fill_null("") for name in ("label", "source")}
     ranking = pa.table({"key": keys, "time": both["label_time"], **texts})

@@ -67,7 +67,7 @@ class Store:
         with self.database.write() as transaction:
             if also:
                 also(transaction)
-            join = Join(transaction, now)
+            join = Join(transaction, self.tallier, now, self._keeps_sums)
             for stream in STREAMS:
                 if mine := [batch for batch in batches if batch.kind == stream]:
                     rows, rejects = stacked([batch.rows for batch in mine]), stacked([batch.rejects for batch in mine])
@@ -76,8 +76,8 @@ class Store:
                     if len(rows):
                         add = self._add_requests if stream == "inference" else self._add_labels
                         counts[stream] += add(transaction, join, rows.combine_chunks())
-            if self._keeps_sums:
-                transaction.append("sums", join.sums(self.tallier))
+            if join.sums:
+                transaction.append("sums", pa.concat_tables(join.sums))
             intake = [
                 {"hour": hour_of(now), "stream": stream, "matched": 0, "delay_seconds": 0.0}
                 | msgspec.structs.asdict(count)
@@ -131,7 +131,7 @@ class Store:
         for start, end in hour_ranges(hours, BATCH_BYTES // 8):
             query = f"FROM requests WHERE {mine} AND time >= $2 AND time < $3"
             rows = as_requests(transaction.table(query, model, start * HOUR_MS, end * HOUR_MS))
-            sums = [tallier.requests(rows), tallier.labels(Join(transaction, 0).labelled(rows))]
+            sums = [tallier.requests(rows), tallier.labels(Join(transaction, tallier, 0).labelled(rows))]
             transaction.append("sums", pa.concat_tables(sums))
         transaction.after_commit(self._changed)
 
