@@ -49,7 +49,7 @@ def _escaped(text: str, most: int) -> str:
 
 
 def pagerduty(alert: Alert, routing_key: str) -> dict[str, Any]:
-    event = {"routing_key": routing_key, "dedup_key": f"calmon-{alert.key}-{alert.fired_at or alert.since}"}
+    event = {"routing_key": routing_key, "dedup_key": f"calmon-{alert.incident}"}
     if alert.state == "resolved":
         return event | {"event_action": "resolve"}
     links = (("Dashboard", alert.dashboard_url), ("Runbook", alert.runbook_url))

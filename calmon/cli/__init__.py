@@ -42,6 +42,8 @@ for module in (running, loading, figures, alerts, calibrators, toolbox, upkeep):
 def main() -> None:
     # The matrices here are small, and OpenBLAS's idle threads would spin on the cores that DuckDB needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Arrow's own allocator reserves a gigabyte up front, and keeps what the others could reuse.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     logging.getLogger("calmon").addHandler(logging.NullHandler())  # only the daemon logs; commands print
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     calmon(prog_name="calmon")

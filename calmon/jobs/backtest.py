@@ -100,7 +100,7 @@ def watch(loop: Loop, emit: Callable[[Event], object]) -> None:
             )
 
     def refitted(run: Run) -> None:
-        emit({"time": run.time, "type": "refit"} | _without(run, ("dry_run", "candidates")))
+        emit({"time": run.time, "type": "refit"} | _without(run, ("dry_run", "candidates", "incidents")))
 
     loop.book.listeners.append(alerted)
     loop.run_listeners.append(refitted)

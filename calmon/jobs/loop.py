@@ -11,6 +11,7 @@ import msgspec
 from calmon.alerts.book import AlertBook
 from calmon.alerts.context import Context, Moment
 from calmon.alerts.engine import Evaluation, judged_models
+from calmon.alerts.rules.pipeline import DRIFT_RULES
 from calmon.alerts.rules.rule import Verdict
 from calmon.alerts.rules.table import RULES, configured_rules
 from calmon.calibration.fitting import SEGMENT_METHOD
@@ -44,6 +45,7 @@ class Loop:
         self.run_listeners: list[Callable[[Run], object]] = []
         self.evaluated_at = 0.0
         self._judged: list[str] = []
+        self._labels_at_refit: dict[str, float] = {}
         self._probation, self._evaluating, self._refitting = Probation(), threading.RLock(), threading.Lock()
 
     def load(self) -> None:
@@ -108,13 +110,15 @@ class Loop:
         """Why a refit should run now. It goes by the stored runs, so one that was missed while down is made up."""
         last, asking = self.latest_runs.get(name), self._asking(name)
         age = now - parse_time(last.time) if last else DAY
+        drift = [alert for alert in asking if alert.rule in DRIFT_RULES and not alert.segment]
         for alert in asking:
-            if (
-                not last
-                or (alert.fired_at or "") > last.time
-                or (age >= RETRY_HOURS * HOUR and last.outcome == "kept" and not alert.segment and self._refits(alert))
-            ):
+            if not last or alert.incident not in last.incidents:
                 return alert.rule
+        if last and last.outcome == "kept" and drift:
+            # A backfill can bring days of labels in a minute.
+            labels = Context(self.moment(now), name).traffic()[1].sum()
+            if age >= RETRY_HOURS * HOUR or labels > 1.25 * self._labels_at_refit.get(name, labels):
+                return drift[0].rule
         if last and last.retry_at and iso(now) >= last.retry_at:
             return "retry"
         return "daily" if age >= DAY else None
@@ -130,18 +134,26 @@ class Loop:
     def refit(self, name: str, now: float, trigger: str = "manual", dry_run: bool = False) -> Run:
         """The window ends at the newest request, so that old logs can be refitted too."""
         with self._refitting:
+            asking = self._asking(name)  # first, so that the data is no older than these alerts
             span = None if self._replayed else self.store.history.span(name)
             stale = span is not None and span[1] < hour_after(now) - 12
             moment = self.moment(span[1] * HOUR if span and stale else now)
             context, tallier = Context(moment, name), self.store.tallier
             high = next(rule for rule in [*self.rules, *RULES] if rule.name == "ece_high")
-            firing = bool(context.firing(high.name)) and not stale
+            firing = any(alert.rule == high.name and not alert.segment for alert in asking) and not stale
             if trigger == "manual" and not firing:  # the rules may never have run on this data
                 firing = next(iter(high.check(context, replace(high, segments=())))).verdict is Verdict.BREACH
-            run = Run(time=iso(now), model_version=name, trigger=trigger, dry_run=dry_run)
-            planned = plan(context, tallier, run, firing, high.limit, self._wanted_methods(name), now)
+            run = Run(
+                time=iso(now),
+                model_version=name,
+                trigger=trigger,
+                incidents=[a.incident for a in asking],
+                dry_run=dry_run,
+            )
+            planned = plan(context, tallier, run, firing, high.limit, self._wanted_methods(asking), now)
             if not dry_run:
                 self._carry_out(planned, now)
+                self._labels_at_refit[name] = context.traffic()[1].sum()
             return run
 
     def runs(self, name: str | None = None, limit: int = 50) -> list[Run]:
@@ -194,18 +206,15 @@ class Loop:
         notice.dashboard_url = self.url + notice.dashboard_url
         self.book.announce(transaction, notice, self.config, now)
 
-    def _refits(self, alert: Alert) -> bool:
-        return any(rule.refits for rule in self.rules if rule.name == alert.rule)
-
     def _asking(self, name: str) -> list[Alert]:
         rules = {rule.name for rule in self.rules if rule.refits or rule.proposes}
         return [
             a for a in self.book.alerts.values() if a.state == "firing" and a.model_version == name and a.rule in rules
         ]
 
-    def _wanted_methods(self, name: str) -> set[str]:
+    def _wanted_methods(self, asking: list[Alert]) -> set[str]:
         proposes, methods = {rule.name: rule.proposes for rule in self.rules}, set()
-        for alert in self._asking(name):
+        for alert in asking:
             for field in alert.segment:
                 methods.add("class_temperature" if field in (CLASS_FIELD, GROUP_FIELD) else SEGMENT_METHOD + field)
             if not alert.segment and (method := proposes[alert.rule]):

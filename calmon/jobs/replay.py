@@ -26,12 +26,15 @@ _KEPT_HOURS = LOOKBACK_HOURS + LABEL_PATIENCE_HOURS
 
 _EVENTS = f"""
     CREATE TABLE label_events AS
-    SELECT r.*, l.request_id, l.label, l.source,
-        greatest(coalesce(label_time, 0) // {_HOUR_US}, time // {HOUR_MS}) AS arrives,
-        lead(arrives, 1, {1 << 40}) OVER (
-            PARTITION BY key, model ORDER BY coalesce(label_time, time * 1000), if(label_time IS NULL, l.rowid, 0), label, source
-        ) AS leaves
-    FROM requests r JOIN sent_labels l USING (key) QUALIFY leaves > arrives ORDER BY arrives"""
+    SELECT r.*, l.request_id, l.label, l.source, arrives, leaves FROM requests r JOIN (
+        SELECT key, model, request_id, label, source,
+            greatest(coalesce(label_time, 0) // {_HOUR_US}, time // {HOUR_MS}) AS arrives,
+            lead(arrives, 1, {1 << 40}) OVER (
+                PARTITION BY key, model
+                ORDER BY coalesce(label_time, time * 1000), if(label_time IS NULL, sent.rowid, 0), label, source
+            ) AS leaves
+        FROM requests JOIN sent_labels sent USING (key) QUALIFY leaves > arrives
+    ) l USING (key, model)"""
 
 
 @dataclass

@@ -40,6 +40,11 @@ class Alert(Struct, kw_only=True):
         return alert_key(self.rule, self.model_version, self.segment)
 
     @property
+    def incident(self) -> str:
+        """Names one spell of firing, or one notice."""
+        return f"{self.key}-{self.fired_at or self.since}"
+
+    @property
     def scope(self) -> str:
         """Who is affected, in words."""
         return " ".join([self.model_version or "calmon", *(f"{name}={value}" for name, value in self.segment.items())])

@@ -29,6 +29,8 @@ class Run(Struct, kw_only=True):
     trigger: str
     outcome: Literal["promoted", "proposed", "kept", "escalated"] = "kept"
     reason: str = ""
+    incidents: list[str] = []
+    """The firing alerts that it ran under."""
     dry_run: bool = False
     temperature: float | None = None
     incumbent: str = ""

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+from calmon.monitor.reading.keys import keys_of
 from calmon.schemas import limits
 from calmon.schemas.records import Counts
 from tests.support.rig import Rig, label, record, scored
@@ -257,6 +258,17 @@ def shared_rig(tmp_path_factory):
     monitor = Rig(tmp_path_factory.mktemp("state")).baseline()
     yield monitor
     monitor.service.close()
+
+
+def test_a_record_that_trips_the_parser_holds_up_nothing(shared_rig, monkeypatch):
+    def fragile(ids):
+        if "poison" in ids.to_pylist():
+            raise IndexError
+        return keys_of(ids)
+
+    monkeypatch.setattr("calmon.monitor.reading.parser.keys_of", fragile)
+    parsed = shared_rig.parse("inference", [record("poison" if i == 6 else i) for i in range(20)])
+    assert (len(parsed.rows), parsed.rejects["position"].to_pylist()) == (19, [7])
 
 
 def test_feedback_without_its_label_field_is_rejected_not_ignored(shared_rig):

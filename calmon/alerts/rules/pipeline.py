@@ -159,7 +159,7 @@ def retrain_needed(context: Context, rule: Rule) -> Iterator[Finding]:
     high, run = context.firing("ece_high"), context.moment.runs.get(context.name)
     if not high:
         yield Finding(Verdict.CLEAR, "ece_high is not firing.")
-    elif run and run.outcome == "escalated" and run.time >= (high.fired_at or ""):
+    elif run and run.outcome == "escalated" and high.incident in run.incidents:
         window = {"from": run.window_start, "to": run.window_end}
         details = {"diagnosis": run.diagnosis, "proposals": run.proposals, "labelled_window": window}
         yield Finding(

@@ -44,6 +44,13 @@ class Chunk:
         records = pa.Array.from_buffers(pa.binary(), count, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
         return cls(records, source, np.arange(first, first + count))
 
+    def take(self, rows: Array) -> "Chunk":
+        """These rows alone, without the source's refusals."""
+        envelope = self.envelope
+        return Chunk(
+            self.records.take(rows), self.source, self.positions[rows], envelope and (lambda i: envelope(rows[i]))
+        )
+
     def split(self, size: int = CHUNK_RECORDS) -> Iterator["Chunk"]:
         """Only for a chunk of lines, which has no envelope or refusals."""
         for start in range(0, len(self), size):

@@ -1,6 +1,8 @@
 """The one validation that every source goes through: raw records in, rows and rejects out."""
 
 import json
+import logging
+from dataclasses import replace
 from zoneinfo import ZoneInfo
 
 import duckdb
@@ -46,6 +48,9 @@ REJECTS = pa.schema(
     }
 )
 _OVERSIZED_BYTES_KEPT = 4096
+_RECORD_FAULTS = (ValueError, LookupError, TypeError, ArithmeticError, duckdb.DataError, duckdb.InvalidInputException)
+
+log = logging.getLogger(__name__)
 
 
 class Parser:
@@ -72,6 +77,26 @@ class Parser:
         self._transform = Transform(self._session, self._extraction_sql(), "records", inputs)
 
     def parse(self, chunk: Chunk, catalog: Catalog, now: float) -> Parsed:
+        """A record that trips the parser itself is rejected too, or it would hold up its whole topic for good."""
+        try:
+            return self._parse(chunk, catalog, now)
+        except _RECORD_FAULTS:
+            log.exception("a record from %s could not be processed", chunk.source)
+            culprits = dict.fromkeys(
+                self._culprits(chunk, np.arange(len(chunk)), catalog, now), "calmon failed on this record"
+            )
+            return self._parse(replace(chunk, refused=chunk.refused | culprits), catalog, now)
+
+    def _culprits(self, chunk: Chunk, rows: Array, catalog: Catalog, now: float) -> list[int]:
+        try:
+            self._parse(chunk.take(rows), catalog, now)
+        except _RECORD_FAULTS:
+            if len(rows) <= 1:
+                return rows.tolist()
+            return [row for half in np.array_split(rows, 2) for row in self._culprits(chunk, half, catalog, now)]
+        return []
+
+    def _parse(self, chunk: Chunk, catalog: Catalog, now: float) -> Parsed:
         verdicts = Verdicts(len(chunk))
         text = checked_text(chunk, verdicts)
         batch = Extracted(self._extract(chunk, text, verdicts), text, self._fields, verdicts)

@@ -47,7 +47,7 @@ class ScoreReader:
         if logits.null_count and table["score"].null_count < len(table):
             logits = _or_score(logits, numbers(table["score"]).clip(0, 1))
         verdicts.reject(lengths_of(logits) > limits.CLASSES + 1, f"there are more than {limits.CLASSES:,} classes")
-        return logits, names
+        return _only(logits, verdicts.good), _only(names, verdicts.good)
 
     def _lists(
         self, field: str, table: pa.Table, text: pa.Array, verdicts: Verdicts, wanted: Array
@@ -69,10 +69,8 @@ class ScoreReader:
                 f"`{self._settings.pair_label}` and `{self._settings.pair_score}` (input.pair_label, input.pair_score)"
             )
             verdicts.reject(present(names) & unpaired, f"each entry of {self._fields.shown(field)} needs {pair}")
-        if (nothing := present(values) & ((lengths_of(values) == 0) | ~verdicts.good)).any():
-            place = pa.array(np.arange(len(table)), mask=nothing)
-            values, names = values.take(place), names.take(place)
-        return values, names
+        keep = (lengths_of(values) > 0) & verdicts.good
+        return _only(values, keep), _only(names, keep)
 
     def _any_shape_sql(self, field: str) -> str:
         label, score = (
@@ -137,6 +135,11 @@ class ScoreReader:
             place = np.insert(np.arange(sizes.sum()), sizes.cumsum()[named], sizes.sum())
             names = lists(pa.concat_arrays([names.flatten(), pa.array([REST])]).take(place), sizes + named, named)
         return lists(logits_of(flat), lengths + grown, present(values)), names
+
+
+def _only(values: pa.Array, keep: Array) -> pa.Array:
+    """Null for the other rows."""
+    return values.take(pa.array(np.arange(len(values)), mask=~keep)) if (present(values) & ~keep).any() else values
 
 
 def _or_score(logits: pa.Array, score: Array) -> pa.Array:

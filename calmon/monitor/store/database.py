@@ -37,7 +37,7 @@ class Database:
     """Any thread may read or write. Writers take turns."""
 
     def __init__(self, path: Path, memory_mb: int, read_only: bool = False) -> None:
-        self.path = path
+        self.path, self._memory_mb, self.width = path, memory_mb, 0
         self.lock = threading.RLock()
         self.failure: str | None = None
         """Why the last write failed, until one succeeds."""
@@ -83,6 +83,13 @@ class Database:
         found = self.rows("SELECT body FROM documents WHERE name = $1", name)
         return msgspec.json.decode(found[0][0], type=kind) if found else default
 
+    def make_room(self, width: int) -> bool:
+        """DuckDB works on 2,048 rows at a time whatever their width, so many classes need more memory. True if it grew."""
+        if grew := width > max(self.width, 20):
+            self.width = width
+            self.rows(f"SET GLOBAL memory_limit = '{self._memory_mb + width // 2}MB'")
+        return grew
+
     def usable(self) -> bool:
         """False once a failed checkpoint has made DuckDB refuse all statements."""
         try:
@@ -93,6 +100,7 @@ class Database:
     def reopen(self) -> None:
         with self.lock:
             self.close()
+            self.width = 0
             self._connection = duckdb.connect(self.path, config=self._settings)
 
     def backup(self, target: Path) -> None:

@@ -46,6 +46,8 @@ class Join:
     tallier: Tallier
     now: float
     keeps_sums: bool = True
+    width: int = 0
+    """The most logits that a stored request has, if that is many."""
     sums: list[pa.Table] = field(default_factory=list)
     matched: int = 0
     delay_seconds: float = 0.0
@@ -82,13 +84,10 @@ class Join:
         rows, replaces, unchanged = _latest(rows, old)
         if not len(rows):
             return Counts(repeated=sent)
-        matched, width = (
-            np.zeros(len(rows), bool),
-            max((len(m.classes) for m in self.tallier.catalog.models.values()), default=0),
-        )
+        matched = np.zeros(len(rows), bool)
         new = ~_among(rows["key"], numbers(replaces["key"]))
         # A label is small, but its request holds a logit for each class, so the requests come in pieces.
-        for piece in self.session.pieces(_REQUESTS, _VALUES_AT_ONCE // (30 + width), batch=rows.select(["key"])):
+        for piece in self.session.pieces(_REQUESTS, _VALUES_AT_ONCE // (30 + self.width), batch=rows.select(["key"])):
             requests = as_requests(piece)
             joined, found = _attach(requests, rows), _among(rows["key"], numbers(requests["key"]))
             self._tally(self.tallier.labels, joined, _attach(requests, replaces))

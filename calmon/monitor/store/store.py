@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from calmon.monitor.catalog import Catalog, Model, Reference, Standing
-from calmon.monitor.columns import SEGMENT, categories, numbers, present, replaced, stacked
+from calmon.monitor.columns import SEGMENT, categories, lengths_of, numbers, present, replaced, stacked
 from calmon.monitor.derive import for_storage
 from calmon.monitor.reading.parsed import Parsed
 from calmon.monitor.sql import identifier
@@ -44,6 +44,7 @@ class Store:
         """Read all that is kept in memory."""
         self.settings = self.database.get("tally_settings", TallySettings, TallySettings())
         self.catalog = self._stored_catalog()
+        self.database.make_room(self.database.get("widest", int, 0))
         self.vocabulary.reload()
         self._columns = {row[0].lower(): row[0] for row in self.database.rows("DESCRIBE requests")}
 
@@ -67,7 +68,7 @@ class Store:
         with self.database.write() as transaction:
             if also:
                 also(transaction)
-            join = Join(transaction, self.tallier, now, self._keeps_sums)
+            join = Join(transaction, self.tallier, now, self._keeps_sums, self.database.width)
             for stream in STREAMS:
                 if mine := [batch for batch in batches if batch.kind == stream]:
                     rows, rejects = stacked([batch.rows for batch in mine]), stacked([batch.rejects for batch in mine])
@@ -160,6 +161,8 @@ class Store:
             return Counts(too_late=sent)
         if numbers(rows["time"]).min() < (hour_of(join.now) - 24) * HOUR_MS:
             self.backfilled_at = join.now
+        if self.database.make_room(width := int(lengths_of(rows["logits"]).max())):
+            transaction.put("widest", width)
         classes = {name for model in self.catalog.models.values() for name in model.classes}
         rows = self.vocabulary.pooled(transaction, rows, "top", classes)
         for name in rows.column_names:

@@ -1,0 +1,17 @@
+FROM python:3.12.8-slim-bookworm AS build
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY calmon calmon
+RUN python -m venv /opt/calmon && /opt/calmon/bin/pip install --no-cache-dir .
+
+FROM python:3.12.8-slim-bookworm
+RUN useradd --system --uid 10001 --create-home calmon && install -d -o calmon -m 700 /var/lib/calmon
+COPY --from=build /opt/calmon /opt/calmon
+ENV PATH=/opt/calmon/bin:$PATH CALMON_STATE=/var/lib/calmon
+USER 10001
+VOLUME /var/lib/calmon
+EXPOSE 8750
+HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
+  CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8750/readyz', timeout=4)"]
+ENTRYPOINT ["calmon"]
+CMD ["run", "--listen", "0.0.0.0:8750"]

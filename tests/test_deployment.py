@@ -1,0 +1,179 @@
+"""The Compose stack's own commands and config files, run natively against the real programs."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from calmon.jobs.simulate import MODEL
+from tests.support.processes import CALMON, Process, cli, eventually, free_port, need
+
+ROOT = Path(__file__).parents[1]
+SECRETS = {"CALMON_TOKEN": "write-secret", "CALMON_READ_TOKEN": "read-secret", "GRAFANA_PASSWORD": "admin-secret"}
+
+
+def compose(secrets):
+    command = [need("docker-compose"), "--env-file", os.devnull, "--profile", "simulate", "config", "--format", "json"]
+    return subprocess.run(command, cwd=ROOT, env={"PATH": os.environ["PATH"]} | secrets, capture_output=True, text=True)
+
+
+def test_the_compose_file():
+    services = json.loads(compose(SECRETS).stdout)["services"]
+    assert services.keys() == {"kafka", "topics", "calmon", "router", "prometheus", "alertmanager", "grafana"}
+    for service in services.values():
+        assert "build" in service or re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
+        assert all(Path(volume["source"]).exists() for volume in service.get("volumes", ()) if volume["type"] == "bind")
+    for missing in SECRETS:
+        refused = compose({name: value for name, value in SECRETS.items() if name != missing})
+        assert refused.returncode and missing in refused.stderr
+
+
+def test_the_systemd_unit(tmp_path):
+    unit = tmp_path / "calmon.service"
+    unit.write_text(
+        (ROOT / "deploy" / "calmon.service").read_text().replace("/opt/calmon/bin", str(Path(sys.executable).parent))
+    )
+    checked = subprocess.run([need("systemd-analyze"), "verify", unit], capture_output=True, text=True)
+    assert checked.returncode == 0 and "calmon.service" not in checked.stderr, checked.stderr
+
+
+def test_the_shipped_rules_notice_a_dead_or_stuck_monitor(tmp_path):
+    def firing(series, values, name):
+        query = {
+            "expr": f'count(ALERTS{{alertname="{name}", alertstate="firing"}})',
+            "eval_time": "40m",
+            "exp_samples": [{"value": 1}],
+        }
+        early = query | {"eval_time": "4m", "exp_samples": []}
+        return {
+            "interval": "1m",
+            "input_series": [{"series": series, "values": values}],
+            "promql_expr_test": [early, query],
+        }
+
+    tests = [
+        firing('up{job="calmon"}', "1x10 0x40", "CalmonDown"),
+        firing("calmon_last_evaluation_timestamp_seconds", "0+60x5 300x50", "CalmonNotEvaluating"),
+        firing('calmon_component_up{component="database"}', "1x10 0x40", "CalmonComponentFailing"),
+        firing('calmon_outbox_oldest_seconds{receiver="r"}', "0+60x50", "CalmonNotDelivering"),
+    ]
+    (tmp_path / "tests.yml").write_text(
+        yaml.dump({"rule_files": [str(ROOT / "deploy" / "calmon.rules.yml")], "tests": tests})
+    )
+    checked = subprocess.run([need("promtool"), "test", "rules", "tests.yml"], capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+@pytest.mark.xdist_group("kafka")
+def test_the_stack_closes_the_loop(broker, tmp_path):
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    address = {port: f"127.0.0.1:{free_port()}" for port in ("8750", "9090", "9093")} | {"19092": broker.address}
+
+    def native(text):
+        """Container addresses and paths become loopback ones, and intervals short ones."""
+        text = re.sub(r"[\w.]+:(8750|9090|9093|19092)\b", lambda match: address[match[1]], text).replace("15s", "1s")
+        return re.sub(r"(?<=[= ])/(?:etc/\w+/|run/secrets/)?(?=\w)", f"{tmp_path}/", text)
+
+    for name in ("calmon.toml", "prometheus.yml", "calmon.rules.yml", "alertmanager.yml"):
+        (tmp_path / name).write_text(native((ROOT / "deploy" / name).read_text()))
+    config = (tmp_path / "calmon.toml").read_text().replace("[server]", "[server]\nevaluate_seconds = 1")
+    (tmp_path / "calmon.toml").write_text(config + "resend_seconds = 0.3\n")
+    (tmp_path / "calmon_read_token").write_text(SECRETS["CALMON_READ_TOKEN"])
+    subprocess.run([need("promtool"), "check", "config", "prometheus.yml"], check=True)
+    broker.create("inference_logs", "feedback_labels", partitions=1)
+    environment = SECRETS | {"CALMON_STATE": str(tmp_path / "state"), "CALMON_CONFIG": str(tmp_path / "calmon.toml")}
+    programs = {
+        "alertmanager": [need("prometheus-alertmanager", "alertmanager")],
+        "prometheus": [need("prometheus")],
+        "calmon": CALMON,
+        "router": CALMON,
+    }
+
+    def start(name):
+        return stack.enter_context(
+            Process([*programs[name], *map(native, services[name]["command"])], tmp_path / f"{name}.log", environment)
+        )
+
+    def active():
+        return {
+            alert["labels"]["alertname"]: alert for alert in httpx.get(f"http://{address['9093']}/api/v2/alerts").json()
+        }
+
+    def query(expression):
+        answer = httpx.get(f"http://{address['9090']}/api/v1/query", params={"query": expression})
+        return answer.is_success and answer.json()["data"]["result"]
+
+    with ExitStack() as stack:
+        start("alertmanager"), start("prometheus"), start("calmon")
+        eventually(lambda: httpx.get(f"http://{address['8750']}/readyz").is_success)
+        health_check = re.search(r"HEALTHCHECK.*?CMD (\[.*?\])\n", (ROOT / "Dockerfile").read_text(), re.DOTALL)[1]
+        subprocess.run([sys.executable, *map(native, json.loads(health_check)[1:])], check=True)
+        router = start("router")
+        page = eventually(lambda: active().get("ece_high"), 120, every=0.5)
+        assert (
+            page["labels"].items() >= {"severity": "page", "model_version": MODEL}.items()
+            and page["annotations"]["runbook_url"]
+        )
+        eventually(lambda: "now serving calibrator calmon_v" in router.log.read_text(), 120)
+
+        time.sleep(5)  # longer than any one message keeps an alert alive
+        assert active()["ece_high"]["startsAt"] == page["startsAt"]
+        scraped = httpx.get(f"http://{address['8750']}/metrics").content
+        checked = subprocess.run([need("promtool"), "check", "metrics"], input=scraped, capture_output=True)
+        assert checked.returncode == 0, checked.stderr
+        panels = json.loads((ROOT / "deploy" / "grafana" / "dashboards" / "calmon.json").read_text())["panels"]
+        for expression in (target["expr"].replace("$model", ".*") for panel in panels for target in panel["targets"]):
+            eventually(lambda expression=expression: query(expression), 30)
+        rules = yaml.safe_load((ROOT / "deploy" / "calmon.rules.yml").read_text())["groups"][0]["rules"]
+        assert all(query(name) for rule in rules for name in re.findall(r"calmon_\w+", rule["expr"]))
+
+        cli("retire", MODEL, "--state", tmp_path / "state")
+        eventually(lambda: "ece_high" not in active(), 3)
+        resolved = 'alertmanager_alerts_received_total{status="resolved",version="v2"}'
+        assert float(httpx.get(f"http://{address['9093']}/metrics").text.partition(resolved)[2].split()[0]) > 0
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo(tmp_path, source):
+    git, copy = need("git"), tmp_path / "copy"
+    listed = subprocess.run(
+        [git, "ls-files", "-z", "--cached", "--others", "--exclude-standard"],
+        cwd=ROOT,
+        check=True,
+        capture_output=True,
+        text=True,
+    )
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.stdout.split("\0")):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (copy / name).write_bytes((ROOT / name).read_bytes())
+    if source == "wheel":
+        subprocess.run(
+            [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, copy], check=True, capture_output=True
+        )
+        target = next(tmp_path.glob("*.whl"))
+    else:
+        for step in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "copy"],
+        ):
+            subprocess.run([git, *step], cwd=copy, check=True, capture_output=True)
+        target = f"git+{copy.as_uri()}"
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    subprocess.run([*uv, "venv", "--python", sys.executable, "env"], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", "env", target], check=True)
+    printed = subprocess.run(
+        ["env/bin/calmon", "demo", "--state", "demo"], check=True, capture_output=True, text=True
+    ).stdout
+    assert "promoted" in printed and "run --state demo" in printed
+    subprocess.run(["env/bin/calmon", "report", "--state", "demo"], check=True)
+    subprocess.run(["env/bin/calmon", "init"], check=True)

@@ -1,0 +1,128 @@
+"""The dashboard and the report, in real Chromium."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from calmon.web.dashboard.pages import VIEWS
+from tests.support.processes import Daemon, cli, eventually, need
+from tests.support.traffic import HOUR, Traffic, drift_from
+
+pytestmark = pytest.mark.xdist_group("browser")
+SCRIPT = "<script>alert(1)</script>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield (
+            chromium := playwright.chromium.launch(
+                executable_path=need("chromium", "chromium-browser", "google-chrome")
+            )
+        )
+        chromium.close()
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on a console error, a dialog, or a request to anywhere but loopback."""
+    page, trouble = browser.new_page(), []
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("pageerror", trouble.append)
+    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
+    page.on(
+        "request",
+        lambda request: request.url.startswith(("http://127.0.0.1:", "file:", "data:")) or trouble.append(request.url),
+    )
+    yield page
+    page.close()
+    assert not trouble
+
+
+def broken_segment(draw):
+    languages = draw.segments["text_language"]
+    draw.segments["text_language"] = np.where(
+        languages == "ja", SCRIPT, np.where(draw.rng.random(len(languages)) < 0.002, "rare", languages)
+    )
+    drift_from(10, 2, where=("text_language", SCRIPT))(draw)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    traffic = Traffic(72, 300, 0.5, start=(int(time.time() // HOUR) - 72) * HOUR, change=broken_segment)
+    cli(*traffic.baseline_arguments(traffic.write(folder)), "--state", folder / "state")
+    cli(
+        "ingest",
+        "--inference",
+        folder / "inference.jsonl",
+        "--feedback",
+        folder / "feedback.jsonl",
+        "--state",
+        folder / "state",
+    )
+    with Daemon(folder / "state") as daemon:
+        eventually(lambda: daemon.get("/v1/runs"))
+        yield daemon
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_every_view_draws_and_fits(page, site, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(site.url)
+    expect(page.locator("#status h1")).to_contain_text(f"is firing for text_language = {SCRIPT}")
+    for view, (title, _) in VIEWS.items():
+        page.get_by_role("navigation").get_by_role("link", name=title).click()
+        expect(page.locator(".js-plotly-plot")).to_have_count(
+            {"overview": 5, "reliability": 3, "thresholds": 2}.get(view, 0)
+        )
+        assert page.title().startswith(title) and page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_segments_are_ranked_and_open_their_own_view(page, site):
+    page.goto(f"{site.url}/segments?range=3d")
+    rows = page.locator("table").first.locator("tr")
+    expect(rows.nth(1)).to_contain_text("firing")
+    expect(rows.filter(has_text="rare")).to_contain_text("too little data")
+    expect(rows.filter(has=page.get_by_role("link", name="en", exact=True))).to_contain_text("healthy")
+    rows.nth(1).get_by_role("link", name=SCRIPT).click()
+    expect(page.locator("main h1").first).to_have_text(f"text_language = {SCRIPT}")
+    assert "range=3d" in page.url and float(page.locator(".tiles b").first.inner_text()) > 0.15
+
+
+def test_an_alert_links_to_its_view(page, site):
+    page.goto(
+        next(
+            alert["dashboard_url"]
+            for alert in site.get("/v1/alerts")
+            if alert["rule"] == "ece_high" and alert["severity"] == "page"
+        )
+    )
+    expect(page.locator("main h1").first).to_contain_text(SCRIPT)
+    expect(page.locator("main")).to_contain_text("No receiver is configured")
+    page.get_by_role("link", name="Runbook", exact=True).first.click()
+    expect(page.locator(".card:target")).to_contain_text("What to do")
+
+
+def test_the_empty_state_says_what_to_do(page, tmp_path):
+    with Daemon(tmp_path / "state") as daemon:
+        for title, _ in list(VIEWS.values())[::-1]:
+            page.goto(daemon.url)
+            page.get_by_role("navigation").get_by_role("link", name=title).click()
+        expect(page.locator("main")).to_contain_text("calmon baseline")
+        assert daemon.http.get("/?model=nope").status_code == 404 and daemon.http.get("/?from=x").status_code == 400
+
+
+@pytest.mark.parametrize("backtest", [False, True])
+def test_a_report_is_one_file(page, site, backtest):
+    logs = ["--inference", site.state.parent / "inference.jsonl", "--feedback", site.state.parent / "feedback.jsonl"]
+    cli("report", "--state", site.state, *(logs if backtest else ()))
+    page.goto(Path("calmon-report.html").absolute().as_uri())
+    expect(page.locator(".js-plotly-plot")).to_have_count(page.locator("[data-figure]").count())
+    expect(page.locator("#segment-0")).to_have_text(f"text_language = {SCRIPT}")
+    assert (
+        page.locator("[data-figure]").count() >= 14 and ("would have raised" in page.inner_text("#status")) == backtest
+    )
