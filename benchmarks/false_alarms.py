@@ -147,7 +147,7 @@ def one_year(labels_per_hour, seed):
 
 def run(report, scale):
     with ProcessPoolExecutor() as pool:
-        for rate, years in ((100, 30), (5, 6), (1800, 6)):
+        for rate, years in ((100, 30), (5, 4), (1800, 4)):
             years = max(round(years * scale), 1)
             fired = sum(pool.map(one_year, [rate] * years, range(years)), Counter())
             kinds = ("page", "ticket", "literal page", "literal ticket")

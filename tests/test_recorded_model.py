@@ -28,7 +28,7 @@ CASES = [
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         if metafunc.config.getoption("full"):
-            runs = [(*case, seed, day, 21) for case in CASES for seed in range(1, 6) for day in (14, 14.5)]
+            runs = [(*case, seed, *when) for case in CASES for seed in range(1, 6) for when in ((14, 21), (3.5, 10))]
         else:
             runs = [(*case, i, 4 + i % 2 / 2, 10) for i, case in enumerate(CASES)]
         metafunc.parametrize(

@@ -1,7 +1,9 @@
 """The `calmon` command. Each command imports what it needs as it runs, which keeps `--help` quick."""
 
+import ctypes
 import logging
 import os
+import platform
 import sys
 from typing import Any
 
@@ -9,6 +11,8 @@ import click
 
 from calmon.cli import alerts, calibrators, figures, loading, running, toolbox, upkeep
 from calmon.errors import CalmonError
+
+_M_ARENA_MAX = -8
 
 
 class _Main(click.Group):
@@ -44,6 +48,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Arrow's own allocator reserves a gigabyte up front, and keeps what the others could reuse.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if platform.libc_ver()[0] == "glibc":  # it would reserve 64 MB for each thread, and never share what they free
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
     logging.getLogger("calmon").addHandler(logging.NullHandler())  # only the daemon logs; commands print
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     calmon(prog_name="calmon")

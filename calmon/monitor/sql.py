@@ -65,7 +65,7 @@ class Transform:
     def __call__(self, table: pa.Table) -> pa.Table:
         empty, self._table = self._table, table
         try:
-            return self._relation.to_arrow_table()
+            return self._relation.to_arrow_table(max(len(table), 1))  # each column reserves room for a whole batch
         finally:
             self._table = empty
 

@@ -111,7 +111,8 @@ class Parser:
                 if self.kind == "inference"
                 else self._validation(batch, logits)
             )
-            columns |= {"logits": logits, "names": names}
+            # A copy, since any column of DuckDB's result keeps all the others in memory.
+            columns |= {"logits": pa.concat_arrays([logits]), "names": names}
             for field in batch.table.column_names:
                 if field.startswith(SEGMENT):
                     columns[field] = names_column(batch.names(field, lambda name: name or NO_VALUE, free_text=True))

@@ -25,7 +25,9 @@ def checked_text(chunk: Chunk, verdicts: Verdicts) -> pa.StringArray:
     sizes = numbers(pc.binary_length(records).fill_null(0))
     verdicts.reject(sizes > limits.RECORD_BYTES + 2, f"the record is over the limit of {limits.RECORD_BYTES:,} bytes")
     if (long := np.flatnonzero((sizes > 2 * limits.NESTING) & verdicts.good)).size:
-        openers = sum(numbers(pc.count_substring(records.take(long), opener)) for opener in "[{")
+        data = np.frombuffer(records.take(long).buffers()[2], np.uint8)[: sizes[long].sum()]
+        places = np.flatnonzero(data | 0x20 == ord("{"))  # that bit is all that tells [ from {
+        openers = np.diff(np.searchsorted(places, sizes[long].cumsum()), prepend=0)
         for row in long[openers > limits.NESTING].tolist():
             if (
                 _DEPTH[np.frombuffer(_STRINGS.sub(b"", records[row].as_py()), np.uint8)].cumsum().max(initial=0)

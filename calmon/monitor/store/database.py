@@ -43,6 +43,8 @@ class Database:
         """Why the last write failed, until one succeeds."""
         self._settings: dict[str, Any] = SETTINGS | {
             "memory_limit": f"{memory_mb}MB",
+            # By default it takes every core, and each thread needs about this much.
+            "threads": max(min(os.cpu_count() or 1, memory_mb // 128), 1),
             # Joins are written with the small side on the right, and the planner cannot size an Arrow table.
             "disabled_optimizers": "join_order,build_side_probe_side",
             "checkpoint_threshold": "64MB",
