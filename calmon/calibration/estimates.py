@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from calmon.calibration.cells import Cells, by_bin
+from calmon.calibration.cells import CELLS, Cells, by_bin
 from calmon.calibration.evidence import Gaps
+from calmon.calibration.metrics import BINS
 from calmon.calibration.scores import Array, ratio
 
 Z95 = 1.96
@@ -106,6 +107,12 @@ class Estimate:
         """Where accuracy lies if every confidence is honest."""
         variance = ratio((self.share * self._confidence * (1 - self._confidence)).sum(-1), self.requests)
         return (self.confidence[..., None] + sigmas * np.sqrt(variance)[..., None] * [-1, 1]).clip(0, 1)
+
+    def positive_class(self) -> tuple[Array, Array]:
+        """A binary model's mean score, and its estimated share of positives."""
+        side = np.where(np.arange(CELLS) % BINS < BINS // 2, -1, 1)
+        score = (self.share * (0.5 + side * (self._confidence - 0.5))).sum(-1)
+        return score, score - self._gap @ side
 
     def mean(self, sums: Array) -> Array:
         """The traffic-weighted mean of `cells.nll` or `cells.brier`."""

@@ -16,10 +16,13 @@ from calmon.monitor.cube import Slice
 from calmon.schemas.config import CLASS_FIELD
 
 
-def described(estimate: Estimate, hours: int, level: float) -> Finding:
+def described(context: Context, estimate: Estimate, hours: int, level: float) -> Finding:
     ece = float(estimate.gaps.total) if estimate.labels else np.nan
     summary = f"ECE is {ece:.3f} over {hours} hours, against a limit of {level:.3g}." if estimate.labels else ""
-    if estimate.known:
+    if estimate.known and context.model and context.model.binary:
+        score, rate = estimate.positive_class()
+        summary += f" The mean score is {score:.3f}, and the share of positives {rate:.3f}."
+    elif estimate.known:
         summary += f" Mean confidence is {estimate.confidence:.3f} and accuracy {estimate.accuracy:.3f}."
     return Finding(Verdict.HOLD, summary, ece, estimate.ece_interval(), estimate.labels, level)
 
@@ -52,7 +55,7 @@ def _high(context: Context, rule: Rule, fields: list[str]) -> tuple[Persistence,
 def ece_high(context: Context, rule: Rule) -> Iterator[Finding]:
     window, lasting, states = _high(context, rule, fields_of(context, rule, with_classes=True))
     found = findings(
-        context, rule, window.cube.slices, states, lambda i: described(*window.shown(lasting, i), rule.limit)
+        context, rule, window.cube.slices, states, lambda i: described(context, *window.shown(lasting, i), rule.limit)
     )
     return _in_domain(context, found)
 
@@ -63,7 +66,7 @@ def ood_calibration(context: Context, rule: Rule) -> Iterator[Finding]:
     window, lasting, (breach, clear, *rest) = _high(context, rule, list(outside))
     for i, (field, value) in enumerate(window.cube.slices):
         if outside.get(field) == value:
-            finding = described(*window.shown(lasting, i), rule.limit)
+            finding = described(context, *window.shown(lasting, i), rule.limit)
             finding.verdict = verdict(
                 breach[i] and not context.firing("ece_high"), clear[i], *(state[i] for state in rest)
             )
@@ -98,7 +101,7 @@ def ece_drift(context: Context, rule: Rule) -> Iterator[Finding]:
         # The drift would in time become the earlier traffic itself, so the level is the one that it fired at.
         same = alert.details.get("calibrator_version") == context.serving
         level = alert.threshold if same and alert.threshold else levels[-1]
-    finding = described(*window.shown(lasting[chosen], 0), level)
+    finding = described(context, *window.shown(lasting[chosen], 0), level)
     begun = window.begun(level, rule.sigmas, goods[chosen][0])[0]
     finding.verdict = verdict(lasting[chosen].any(), window.recovered(level)[0], window.known[0], begun)
     finding.details = {"calibrator_version": context.serving}
@@ -118,7 +121,7 @@ def calibration_break(context: Context, rule: Rule) -> Iterator[Finding]:
 
     def describe(i: int) -> Finding:
         best = int(bound[:, i].argmax()) if breach[i] else len(spans) - 1
-        return described(estimate[best, i], context.seen(spans[best]), rule.limit)
+        return described(context, estimate[best, i], context.seen(spans[best]), rule.limit)
 
     return _in_domain(
         context, findings(context, rule, cube.slices, (breach, clear & ~pending, enough[-1], pending), describe)

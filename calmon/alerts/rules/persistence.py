@@ -15,7 +15,7 @@ from calmon.calibration.evidence import Gaps
 from calmon.calibration.scores import Array, ratio
 
 _STRETCHES = (1, 2, 4, 7)
-_END_SIGMAS = 2.5
+_END_SIGMAS = 2.0
 _RECOVERY_SIGMAS = 1.5
 _MAX_BLIND = 0.25
 

@@ -81,9 +81,7 @@ def distribution_shift(context: Context, rule: Rule, reference: Reference) -> Fi
     excess = np.where(enough, kl - noise(rule.sigmas), -np.inf)
     best = int(excess.argmax())
     clear = (excess < 0.6 * rule.limit).all() and (kl - noise(2))[-1] < 0.6 * rule.limit
-    summary = (
-        f"The {what.replace('_', ' ')} of the last {spans[best]} hour(s) has a KL of {kl[best]:.3f} from the reference."
-    )
+    summary = f"Over {context.seen(spans[best])} h, the {what.replace('_', ' ')} histogram is at a KL of {kl[best]:.3f} from the reference."
     if names:
         now, before = ratio(counts[best], totals[best])[: len(names)], (expected / expected.sum())[: len(names)]
         most = int(np.abs(now - before).argmax())

@@ -36,6 +36,13 @@ def reliability_view(scope: Scope) -> dict[str, Any]:
     if model and scope.swap and version == scope.swap[1] and (swapped := hour_after(scope.swap[2])) > scope.start:
         before = scope.cells([swapped - 48, swapped], model.served_by(scope.swap[0]))[0]
         sets = [(f"after the swap: {version}", *sets[0][1:]), (f"48 hours before it: {scope.swap[0]}", ORANGE, before)]
+    elif model and scope.segment == WHOLE and version != model.active.calibrator_version and scope.latest:
+        # The swap has no traffic of its own yet, so the refit's labels stand in, scored again under it.
+        active, recent = model.active.calibrator_version, [max(scope.end - 48, scope.start), scope.end]
+        sets = [
+            (f"expected after the swap: {active}", BLUE, model.references[active].cube.overall[0]),
+            (f"48 hours before it: {version}", ORANGE, scope.cells(recent, served)[0]),
+        ]
     tables: list[dict[str, Any]] = [
         {
             "name": name,
@@ -151,7 +158,7 @@ def thresholds_view(scope: Scope) -> dict[str, Any]:
     notes = {current: ["in service"]}
     notes.setdefault(cheapest, []).append("cheapest")
     if (safe := curve.best_step(target)) is not None:
-        notes.setdefault(safe, []).append(f"most coverage within {target:.0%} risk")
+        notes.setdefault(safe, []).append(f"meets {target:.0%} risk")
     table = records({"threshold": GRID, "coverage": curve.coverage, "risk": curve.risk, "cost": cost})
     return {
         "version": version,

@@ -45,7 +45,13 @@ def bars(name: str, x: Array, y: Array, colour: str) -> Figure:
 
 
 def level(y: float, text: str, colour: str = RED) -> Figure:
-    label = {"text": text, "textposition": "start", "yanchor": "bottom", "font": {"size": 11, "color": colour}}
+    label = {
+        "text": text,
+        "textposition": "end",
+        "xanchor": "right",
+        "yanchor": "bottom",
+        "font": {"size": 11, "color": colour},
+    }
     return {
         "type": "line",
         "xref": "paper",

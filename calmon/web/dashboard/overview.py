@@ -11,7 +11,7 @@ from calmon.web.dashboard.charts import BLUE, GREY, ORANGE, PURPLE, axis, band, 
 from calmon.web.dashboard.scope import Scope
 
 _STEPS = (1, 2, 3, 6, 12, 24, 48, 168, 720)
-_LABELS_PER_POINT = 400
+_LABELS_PER_POINT = 600
 
 
 def _step(hours: int, labels: float) -> int:
@@ -46,7 +46,9 @@ def overview(scope: Scope) -> dict[str, Any]:
 
 
 def _charts(scope: Scope, x: list[str], column: dict[str, Array]) -> list[tuple[str, str, dict[str, Any]]]:
-    span = [iso(scope.start * HOUR), iso(scope.end * HOUR)]
+    # What calmon did about the newest requests comes a little after them.
+    shortly_after = [event.since for event in scope.events if event.since <= iso((scope.end + 6) * HOUR)]
+    span = [iso(scope.start * HOUR), max([iso(scope.end * HOUR), *shortly_after])]
     events = [
         e
         for e in scope.events

@@ -76,9 +76,15 @@ class Scope:
         return sorted(mine, key=lambda alert: (alert.state != "firing", alert.severity, alert.since))
 
     @cached_property
+    def latest(self) -> bool:
+        """Whether the range reaches the newest request."""
+        return self.end >= (self.loop.store.history.span(self.name) or (0, 0))[1]
+
+    @cached_property
     def events(self) -> list[Alert]:
-        ends_now = self.end >= (self.loop.store.history.span(self.name) or (0, 0))[1]
-        return self.loop.book.events(300, self.name, self.start * HOUR, float("inf") if ends_now else self.end * HOUR)
+        return self.loop.book.events(
+            300, self.name, self.start * HOUR, float("inf") if self.latest else self.end * HOUR
+        )
 
     @cached_property
     def swap(self) -> tuple[str, str, float] | None:
