@@ -44,6 +44,12 @@ def load(report, folder, stamped, name="state", traffic=None):
     return state
 
 
+def backtest(report, folder, stamped, state):
+    logs = ["--inference", "-", "--feedback", folder / "feedback.jsonl"]
+    result = calmon("backtest", *logs, "--state", state, feed=stamped.stream(0))
+    report("backtest", seconds=result.seconds, MB=result.megabytes)
+
+
 def until_now(per_hour, hours, **options):
     return Stamped(per_hour, hours, (int(time.time() // HOUR) - hours) * HOUR, **options)
 

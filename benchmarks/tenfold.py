@@ -1,6 +1,6 @@
 """Fourteen days at the usual rate and at ten times it: memory, disk, and ingest into the full store."""
 
-from benchmarks.stored import load
+from benchmarks.stored import backtest, load
 from benchmarks.tools import USUAL_PER_HOUR, Stamped, calmon, logs, new_state, scratch
 
 
@@ -10,17 +10,7 @@ def run(report, scale):
         stamped = Stamped(per_hour, 14 * 24)
         with scratch() as folder:
             state = load(report, folder, stamped)
-            result = calmon(
-                "backtest",
-                "--inference",
-                "-",
-                "--feedback",
-                folder / "feedback.jsonl",
-                "--state",
-                state,
-                feed=stamped.stream(0),
-            )
-            report("backtest", seconds=result.seconds, MB=result.megabytes)
+            backtest(report, folder, stamped, state)
 
             # The same new requests go into both stores. The full one's labels reach back over all of its days.
             new_hours = range(14 * 24, 14 * 24 + 100 // factor)

@@ -1,7 +1,7 @@
 """Many classes and many segment values, for cliffs: 14 days at 1,000 requests an hour."""
 
-from benchmarks.stored import load, peak_megabytes, until_now, view_times
-from benchmarks.tools import calmon, scratch
+from benchmarks.stored import backtest, load, peak_megabytes, until_now, view_times
+from benchmarks.tools import scratch
 from tests.support.processes import Daemon, eventually
 from tests.support.traffic import Traffic, simulator_of
 
@@ -22,17 +22,7 @@ def run(report, scale):
         stamped = until_now(int(1000 * scale), 14 * 24, traffic=traffic)
         with scratch() as folder:
             state = load(named, folder, stamped, traffic=traffic)
-            result = calmon(
-                "backtest",
-                "--inference",
-                "-",
-                "--feedback",
-                folder / "feedback.jsonl",
-                "--state",
-                state,
-                feed=stamped.stream(0),
-            )
-            named("backtest", seconds=result.seconds, MB=result.megabytes)
+            backtest(named, folder, stamped, state)
             with Daemon(state) as daemon:
                 eventually(lambda daemon=daemon: daemon.get("/v1/runs"), 300, every=1)
                 named(

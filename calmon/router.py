@@ -174,7 +174,7 @@ class Router:
         self.close()
 
 
-def _scan_few(logits: list[float], beta: float) -> tuple[int, int, float, float]:
+def _scan_few(logits: Any, beta: float) -> tuple[int, int, float, float]:
     """The top two classes, and the second's and all classes' probability as multiples of the top one's."""
     ranked = sorted(logits)
     best, total = ranked[-1], 0.0
@@ -183,7 +183,7 @@ def _scan_few(logits: list[float], beta: float) -> tuple[int, int, float, float]
     return logits.index(best), logits.index(ranked[-2]), exp(min(ranked[-2] - best, 0) * beta), total
 
 
-def _scan_many(logits: ArrayLike, beta: float) -> tuple[int, int, float, float]:
+def _scan_many(logits: Any, beta: float) -> tuple[int, int, float, float]:
     """The same, in numpy."""
     logits = np.asarray(logits)
     best = logits.item(top := logits.argmax())
@@ -191,7 +191,7 @@ def _scan_many(logits: ArrayLike, beta: float) -> tuple[int, int, float, float]:
         return 0, 0, nan, nan
     odds = np.exp((logits - best) * beta)
     odds[top] = 0
-    return top, (second := odds.argmax()), odds.item(second), 1 + float(np.add.reduce(odds))  # type: ignore[return-value]
+    return top, (second := odds.argmax()), odds.item(second), 1 + float(np.add.reduce(odds))
 
 
 def _in_order(logits: Mapping[Any, float], classes: Sequence[str]) -> list[float]:

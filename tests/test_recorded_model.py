@@ -1,4 +1,4 @@
-"""Logs built from a real DistilBERT router's logits. These run when the generator is in `../shared`, beside the checkout."""
+"""Logs built from a real DistilBERT router's logits. These run when its generator is beside the checkout."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""Emptying one receiver's outbox, oldest first. A message is removed only once it is sent, so a crash can repeat one."""
+"""Emptying one receiver's outbox, oldest first. A message leaves only once sent, so a crash can repeat one."""
 
 import logging
 import threading

@@ -1,1 +1,1 @@
-"""Metrics, uncertainty, calibrators and routing policy. Arrays go in and out; nothing here does I/O or reads a clock."""
+"""Metrics, uncertainty, calibrators and routing policy. Arrays go in and out, with no I/O and no clock."""

@@ -41,6 +41,7 @@ def release_report(sample: Sample, calibrator: Calibrator, limits: Limits | None
     diagnosis = diagnose(at_best if best.converged else assessed, WEAK_ECE)
     summary = _figures(assessed) | {
         "labels": len(sample),
+        "labels_outside_classes": len(sample) - len(known),
         "ece_kind": ece_kind(assessed.binary),
         "ece_interval": assessed.overall.ece_interval().tolist(),
         "mce": float(assessed.overall.mce),

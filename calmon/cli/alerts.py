@@ -43,9 +43,8 @@ def alerts(place: "Place", everything: bool, history: bool, limit: int, as_json:
 @options.placed
 def resolve(place: "Place", key: str) -> None:
     """End a firing alert by hand, as when its segment no longer exists. KEY is from `calmon alerts`."""
-    say(
-        f"Resolved {place.call('POST', '/v1/alerts/{key}/resolve', key=key)['rule']}. It fires again if its cause is still there."
-    )
+    alert = place.call("POST", "/v1/alerts/{key}/resolve", key=key)
+    say(f"Resolved {alert['rule']}. It fires again if its cause is still there.")
 
 
 @click.command("test-alert")

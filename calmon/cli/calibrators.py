@@ -53,6 +53,7 @@ def baseline(
     Example: calmon baseline validation.jsonl --classes faq,order,refund --model-version v12 --temperature 1.4
     """
     from calmon.calibration.release import release_report
+    from calmon.cli.workbench import note_strangers
     from calmon.jobs.baseline import baseline_of
     from calmon.monitor.reading.validation import read_sample
     from calmon.schemas.artifact import Artifact, Temperature
@@ -80,6 +81,7 @@ def baseline(
         if not model_version:
             raise click.UsageError("give the --model-version that the logs carry")
         sample = read_sample(file, options.names(classes), config)
+        note_strangers(sample)
         shares = {
             name: options.Number(0).convert(share, None, None)
             for name, share in options.pairs(options.names(prior) or (), "--prior").items()

@@ -113,7 +113,8 @@ def status(place: "Place", as_json: bool) -> None:
     streams = [{"stream": stream} | counts for stream, counts in found["streams"].items()]
     show(streams, ["stream", "stored", "repeated", "rejected", "too_late", "empty", "last received=last_hour"])
     say(
-        f"\n{found['labels']['unmatched']:,} labels unmatched; {found['quarantined']:,} records in quarantine; {found['firing']} alerts firing."
+        f"\n{found['labels']['unmatched']:,} labels unmatched; {found['quarantined']:,} records in quarantine; "
+        f"{found['firing']} alerts firing."
     )
     say("The daemon is running." if "problems" in found else "The daemon is not running.")
     lines = [f"Kafka lag: {cell(found['kafka_lag'])}"] if found.get("kafka_lag") else []

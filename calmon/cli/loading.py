@@ -46,7 +46,8 @@ def ingest(place: "Place", inference: Sequence[str], feedback: Sequence[str], as
     reading.explain()
     if labels["request_ids"] and labels["unmatched"] > 0.8 * labels["labels"]:
         say(
-            f"Most labels match no request. Label ids look like {labels['label_ids']}, and request ids like {labels['request_ids']}.",
+            f"Most labels match no request. Label ids look like {labels['label_ids']}, "
+            f"and request ids like {labels['request_ids']}.",
             to_stderr=True,
         )
     reading.finish()
@@ -137,7 +138,8 @@ def backtest(
         reading.finish()
         if run.untimed_labels:
             say(
-                f"{run.untimed_labels:,} labels have no timestamp, so they arrive at their request's time. Real alerts would come later.",
+                f"{run.untimed_labels:,} labels have no timestamp, so they arrive at their request's time. "
+                "Real alerts would come later.",
                 to_stderr=True,
             )
         first, end = run.span
@@ -152,7 +154,8 @@ def backtest(
                     bar.write(event_line(event))
         if not as_json:
             say(
-                f"In {(end - first) / 24:.1f} days: {totals['page']} page(s), {totals['ticket']} ticket(s), {run.swaps} swap(s)."
+                f"In {(end - first) / 24:.1f} days: {totals['page']} page(s), {totals['ticket']} ticket(s), "
+                f"{run.swaps} swap(s)."
             )
         if report:
             from calmon.web.dashboard.pages import backtest_page

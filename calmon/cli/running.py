@@ -104,9 +104,9 @@ def demo(place: "Place", serve: bool, listen: str | None, as_json: bool) -> None
     if serve:
         click.get_current_context().invoke(run, state=folder, listen=listen)
     elif not as_json:
-        say(
-            f"To open its dashboard at http://127.0.0.1:8750, run: {shlex.quote(sys.argv[0]) if Path(sys.argv[0]).stem == 'calmon' else 'calmon'} run --state {shlex.quote(str(folder))}"
-        )
+        program = sys.argv[0] if Path(sys.argv[0]).stem == "calmon" else "calmon"
+        command = shlex.join([program, "run", "--state", str(folder)])
+        say(f"To open its dashboard at http://127.0.0.1:8750, run: {command}")
 
 
 @click.command()
@@ -122,7 +122,8 @@ def demo(place: "Place", serve: bool, listen: str | None, as_json: bool) -> None
 def simulate(place: "Place", url: str, kafka: str | None, per_second: float, seconds: float | None) -> None:
     """Play a simulated shop against a running daemon, through `Router`.
 
-    It records a baseline for its own model version, sends five days of history that drifted three days ago, and goes on live. So the daemon pages, refits and swaps within a minute or two.
+    It records a baseline for its own model version, sends five days of history that drifted three days ago, and
+    goes on live. So the daemon pages, refits and swaps within a minute or two.
     """
     from calmon.cli.shop import run_shop
 

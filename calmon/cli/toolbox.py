@@ -171,7 +171,8 @@ def thresholds(
     chosen = tuner.for_risk(risk, confidence, per_class) if risk else tuner.for_cost(per_class)
     if risk and not chosen.coverage:
         raise CalmonError(
-            f"no threshold is sure to keep risk under {risk:.1%} at {confidence:.0%} confidence on {len(bench.sample):,} labels"
+            f"no threshold is sure to keep risk under {risk:.1%} at {confidence:.0%} confidence on "
+            f"{len(bench.sample):,} labels"
         )
     version = bench.deliver(
         method, calibrator, chosen.policy, {"coverage": chosen.coverage, "risk": chosen.risk}, **delivery
@@ -239,7 +240,8 @@ def gate(bench: "Workbench", temperature: float | None, method: str | None, as_j
             ],
         )
         say(
-            f"\nConfidence is {cell(report.summary['confidence_when_right'])} on right answers and {cell(report.summary['confidence_when_wrong'])} on wrong ones.\n"
+            f"\nConfidence is {cell(report.summary['confidence_when_right'])} on right answers and "
+            f"{cell(report.summary['confidence_when_wrong'])} on wrong ones.\n"
         )
         show(report.groups, ["field", "value", "labels", "accuracy", "confidence", "ECE=ece", *auc, "weak"])
         click.echo()

@@ -8,6 +8,7 @@ import msgspec
 
 from calmon.calibration.assess import Assessment
 from calmon.calibration.fitting import fit, predict
+from calmon.calibration.sample import Sample
 from calmon.cli import options
 from calmon.cli.output import say
 from calmon.cli.place import Place
@@ -16,6 +17,11 @@ from calmon.monitor.export import unpack_sample
 from calmon.monitor.reading.validation import read_sample
 from calmon.monitor.reference import reference_of
 from calmon.schemas.artifact import Artifact, Calibrator, Policy, Temperature, dump_artifact, load_artifact
+
+
+def note_strangers(sample: Sample) -> None:
+    if count := int((sample.labels < 0).sum()):
+        say(f"{count:,} of {len(sample):,} labels are outside the class list, and count as wrong.", to_stderr=True)
 
 
 class Workbench:
@@ -45,6 +51,7 @@ class Workbench:
             self.sample = unpack_sample(
                 place.call("GET", "/local/sample", model_version=model_version, start=start, end=end)
             )
+        note_strangers(self.sample)
         self.policy = self.active.policy if self.active else self.config.policy
 
     def calibrator(self, temperature: float | None = None, method: str | None = None) -> tuple[str, Calibrator]:

@@ -56,7 +56,7 @@ class Backtest:
         return sum(len(model.standing.activations) - 1 for model in self.store.catalog.models.values())
 
     def add(self, batches: list[Parsed], now: float) -> dict[str, Counts]:
-        """All goes through the store's own join. Each label is also kept as sent, since it counts until its correction."""
+        """All goes through the store's own join. Labels are also kept as sent, since each counts until corrected."""
         for batch in batches:
             if batch.kind == "feedback":
                 with self.store.database.write() as transaction:

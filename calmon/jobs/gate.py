@@ -61,28 +61,37 @@ def rule_on(result: Refit, settings: Settings, end: int, recent_hours: int, ece_
         return Ruling(reason, escalate=ece_high)
     if result.spread > MAX_SPREAD:
         return Ruling(
-            f"Declined for saturation: so many logged values are rounded to 0 or 1 that T is uncertain by {result.spread:.0%}. "
+            "Declined for saturation: so many logged values are rounded to 0 or 1 that T is uncertain by "
+            f"{result.spread:.0%}. "
             "Log logits, or more decimals."
         )
     gain = overall_gain(before, after)
     eces = float(before.overall.gaps.total), float(after.overall.gaps.total)
-    figures = f"NLL {before.nll:.4f} to {after.nll:.4f} and ECE {eces[0]:.3f} to {eces[1]:.3f} on {len(after.sample):,} held-out labels"
+    figures = (
+        f"NLL {before.nll:.4f} to {after.nll:.4f} and ECE {eces[0]:.3f} to {eces[1]:.3f} on {len(after.sample):,} "
+        "held-out labels"
+    )
     by_nll = gain.mean >= settings.min_nll_gain * before.nll and gain.sigmas > _SIGMAS
     # The alert may only be waiting for labels enough to resolve, so the held-out ones must bear it out.
     by_ece = ece_high and before.overall.gaps.at_least(2) > ece_limit and eces[0] - eces[1] >= settings.min_ece_gain
     # When the surest answers are the wrong ones, the best NLL can come at the price of a worse ECE.
     helps = (by_nll or (by_ece and gain.mean >= 0)) and eces[1] < eces[0] + settings.min_ece_gain
     if helps and end - result.changed_at < settings.hold_hours:
-        reason = f"The change is {end - result.changed_at} hours old; a swap waits until it has lasted {settings.hold_hours}."
+        reason = (
+            f"The change is {end - result.changed_at} hours old; "
+            f"a swap waits until it has lasted {settings.hold_hours}."
+        )
         return Ruling(reason, retry_hour=result.changed_at + settings.hold_hours)
     if helps and (fault := _segment_fault(before, after)):
         return Ruling(f"A new temperature would harm healthy traffic: {fault.explanation}.", diagnosis=fault)
     promote = bool(helps and _throughout(result, settings, end, recent_hours, ece_high))
-    reason = (
-        f"T = {result.fit.temperature:.3g}, from the last {result.chosen_hours} hours, takes {figures}." if promote
-        else f"T = {result.fit.temperature:.3g} helps in only part of the last {recent_hours} hours: {figures}." if helps
-        else f"No temperature is materially better: {figures}."
-    )  # fmt: skip
+    fitted = f"T = {result.fit.temperature:.3g}"
+    if promote:
+        reason = f"{fitted}, from the last {result.chosen_hours} hours, takes {figures}."
+    elif helps:
+        reason = f"{fitted} helps in only part of the last {recent_hours} hours: {figures}."
+    else:
+        reason = f"No temperature is materially better: {figures}."
     left = after.overall.gaps
     # While a helpful temperature is in play, only ECE that is surely left over is worth a page.
     if (

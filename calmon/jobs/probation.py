@@ -50,5 +50,8 @@ class Probation:
         )
         gain = overall_gain(new, old)
         if gain.sigmas > _SIGMAS and gain.mean > moment.config.refit.min_nll_gain * new.nll:
-            return f"On {len(sample):,} labels since the swap, NLL is {new.nll:.4f} under {swap.version} and {old.nll:.4f} under {previous}."
+            return (
+                f"On {len(sample):,} labels since the swap, "
+                f"NLL is {new.nll:.4f} under {swap.version} and {old.nll:.4f} under {previous}."
+            )
         return None

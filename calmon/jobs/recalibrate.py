@@ -74,15 +74,22 @@ def plan(
         int(((window.hours >= end - recent) & (window.sample.labels >= 0)).sum()),
     )
     if run.held_out_labels < settings.min_labels:
-        run.reason = f"Too few labels: {run.held_out_labels:,} usable in the last {recent} hours, and {settings.min_labels:,} are needed."
+        run.reason = (
+            f"Too few labels: {run.held_out_labels:,} usable in the last {recent} hours, "
+            f"and {settings.min_labels:,} are needed."
+        )
         if window.unusable:
             run.reason += (
-                f" {window.unusable:,} have no logits and a calibrator whose temperature is unknown; log logits, or record "
+                f" {window.unusable:,} have no logits and a calibrator whose temperature is unknown; "
+                "log logits, or record "
                 "it with `calmon baseline --temperature T --calibrator-version C`."
             )
         return Plan(run)
     if window.unlabelled_share > MAX_UNLABELLED:
-        run.reason = f"{window.unlabelled_share:.0%} of recent traffic is in strata with no usable label; audit some auto-routed requests."
+        run.reason = (
+            f"{window.unlabelled_share:.0%} of recent traffic is in strata with no usable label; "
+            "audit some auto-routed requests."
+        )
         return Plan(run)
 
     result = refit(window, model.active, end, recent, window_hours)

@@ -16,7 +16,7 @@ from calmon.monitor.columns import categories, factorize, numbers
 from calmon.monitor.cube import OVERALL, WHOLE, Cube
 from calmon.monitor.history import ALL_TRAFFIC, Arrivals, Gap, Timeline, Unmatched
 from calmon.monitor.store.join import as_requests
-from calmon.monitor.store.store import Store, hour_ranges
+from calmon.monitor.store.store import HOUR_SIZES, Store, hour_ranges
 from calmon.schemas.times import HOUR_MS
 
 _HOUR_US = 1000 * HOUR_MS
@@ -90,12 +90,12 @@ class Replay:
         database = store.database
         with database.write() as transaction:
             transaction.rows(_EVENTS)
-        sizes = f"SELECT time // {HOUR_MS}, sum(30 + coalesce(len(logits), 0))::BIGINT, count(*) FROM requests GROUP BY 1 ORDER BY 1"
-        self._sizes = database.rows(sizes)
+        self._sizes = database.rows(f"SELECT {HOUR_SIZES}, count(*) FROM requests GROUP BY 1 ORDER BY 1")
         self._requests = {hour: count for hour, _, count in self._sizes}
         arrivals = f"""
             SELECT coalesce(label_time // {_HOUR_US}, arrives), count(*), count(*) FILTER (arrives IS NULL)
-            FROM sent_labels LEFT JOIN (SELECT key, min(arrives) AS arrives FROM label_events GROUP BY key) USING (key) GROUP BY 1"""
+            FROM sent_labels LEFT JOIN (SELECT key, min(arrives) AS arrives FROM label_events GROUP BY key) USING (key)
+            GROUP BY 1"""
         self._labels = {hour: counts for hour, *counts in database.rows(arrivals)}
         self._unmatched_ids = [
             row[0] for row in database.rows("SELECT request_id FROM labels WHERE NOT matched LIMIT 3")

@@ -26,8 +26,9 @@ def purge(store: Store, days: int, now: float, receivers: Collection[str] = ()) 
         (deleted,) = run("DELETE FROM requests WHERE time < $1", old)[0]
         if len(gone):
             statement = """
-                DELETE FROM labels USING (FROM gone ANTI JOIN (SELECT key FROM requests SEMI JOIN gone USING (key)) USING (key)) orphans
-                WHERE labels.key = orphans.key"""
+                DELETE FROM labels USING (
+                    FROM gone ANTI JOIN (SELECT key FROM requests SEMI JOIN gone USING (key)) USING (key)
+                ) orphans WHERE labels.key = orphans.key"""
             transaction.run(statement, gone=gone)
         if expired := run("DELETE FROM labels WHERE NOT matched AND received < $1", received)[0][0]:
             run("INSERT INTO intake VALUES ($1, 'feedback', 0, 0, 0, 0, 0, 0, 0, $2)", hour_of(now), expired)
@@ -40,7 +41,8 @@ def purge(store: Store, days: int, now: float, receivers: Collection[str] = ()) 
         if deleted:  # values that no retained hour has make room for new ones
             statement = f"""
                 DELETE FROM vocabulary WHERE field <> 'source' AND (field, value) NOT IN (
-                    SELECT DISTINCT if(field = '{CLASS_FIELD}', 'top', '{SEGMENT}' || field), value FROM sums WHERE hour >= $1
+                    SELECT DISTINCT if(field = '{CLASS_FIELD}', 'top', '{SEGMENT}' || field), value
+                    FROM sums WHERE hour >= $1
                 )"""
             run(statement, horizon)
             transaction.after_commit(store.vocabulary.reload)

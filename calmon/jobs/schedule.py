@@ -13,7 +13,7 @@ logging.getLogger("apscheduler").setLevel(logging.ERROR)
 
 
 class Schedule:
-    """Each job first runs at once, so restarts cannot starve it; a late run is never skipped, and runs never overlap."""
+    """Each job first runs at once, so restarts cannot starve it. No run is skipped, and none overlap."""
 
     def __init__(self) -> None:
         self._lock, self._stopping = threading.Lock(), False

@@ -1,6 +1,7 @@
 """Matching the class names in records to a model's classes, and putting scores in class order."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -18,8 +19,9 @@ _YES_NO = {"false": 0, "no": 0, "0": 0, "true": 1, "yes": 1, "1": 1}
 
 
 def fold(name: str) -> str:
-    """What is left of a name once letter case, spacing and a spreadsheet's `.0` are set aside."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", re.sub(r"(?<=\w)[\s-]+(?=\w)", "_", name.strip().casefold()))
+    """A name without its letter case and width, its spacing, a full stop or a spreadsheet's `.0`."""
+    plain = unicodedata.normalize("NFKC", name).strip().casefold().removesuffix(".")
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", re.sub(r"(?<=\w)[\s-]+(?=\w)", "_", plain))
 
 
 @lru_cache(maxsize=256)

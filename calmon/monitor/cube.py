@@ -18,7 +18,8 @@ WHOLE: Slice = (OVERALL, "")
 # Fields that hold histograms and label breakdowns in the same layout as segments.
 STEP = "@step"  # confidence on the threshold grid
 MARGIN = "@margin"
-TRUTH = "@truth"  # by class: `labels` is how often it is true, `label_confidence` its summed probability, `brier` their squared difference
+# By class: `labels` is how often it is true, `label_confidence` its probability, `brier` their squared difference.
+TRUTH = "@truth"
 SOURCE = "@source"
 OUTSIDE = "@outside"  # labels outside the class list
 TOP_LABEL = "@top:"  # prefixes a field of a binary model whose cells are bins of top confidence, as other models' are

@@ -67,6 +67,10 @@ def test_every_kind_of_file(logs, form):
     "content",
     [
         "request_id,resolved_intent\nr1,café\nr2,b\n".encode(),
+        (
+            "request_id,resolved_intent,note\nr1,cafe\u0301.,Die\u0308 "
+            "No\u0302gi\u0302-Roc\u0327ne\u0301vi\u0302\nr2,b,\n"
+        ).encode(),
         "request_id;resolved_intent\r\nr1;café\r\n;\r\nr2;b\r\n".encode("cp1252"),
         "sep=;\nRequest ID;Resolved Intent;;\n r1 ; CAFÉ ;;\n\nr2;B\n".encode("utf-8-sig"),
         "Labels for April,,\nexported by Kim,,\n,,\n,resolved-intent,REQUEST_ID\n,café\xa0,r1\n,b,r2\n,,r3\n".encode(),
@@ -80,6 +84,18 @@ def test_labels_from_a_spreadsheet(tmp_path, content):
     cli("ingest", "--inference", "-", "--feedback", "labels.csv", stdin=requests)
     (row,) = cli_json("hourly")
     assert (row["labels"], row["accuracy_labelled"]) == (2, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("Dië Nôgî-Roçnévî", "utf-8"), ("Müller café", "cp1252"), ("返品の依頼", "cp932"), ("返品の依頼", "utf-8")],
+)
+def test_a_csv_keeps_its_letters(tmp_path, name, encoding):
+    rows = [f"2025-01-01,{i},m,a,0.9,{name}" for i in range(30)]
+    header = "timestamp,request_id,model_version,top_intent,calibrated_top_confidence,text_language"
+    (tmp_path / "log.csv").write_text("\n".join([header, *rows]), encoding)
+    cli("ingest", "--inference", "log.csv")
+    assert cli_json("metrics", "--by", "text_language")[0]["text_language"] == name
 
 
 def test_decimal_commas_and_percentages(tmp_path):

@@ -57,7 +57,10 @@ events = st.lists(
 
 
 def all_sums(monitor):
-    statement = "SELECT hour, model, calibrator, field, value, cell, round(sum(COLUMNS(* EXCLUDE (hour, model, calibrator, field, value, cell, merged))), 8) FROM sums GROUP BY ALL"
+    statement = (
+        "SELECT hour, model, calibrator, field, value, cell, round(sum(COLUMNS(* EXCLUDE (hour, model, calibrator, "
+        "field, value, cell, merged))), 8) FROM sums GROUP BY ALL"
+    )
     return {row[:6]: pytest.approx(row[6:], abs=1e-7) for row in monitor.store.database.rows(statement) if any(row[6:])}
 
 

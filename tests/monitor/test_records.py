@@ -11,12 +11,14 @@ from calmon.schemas import limits
 from calmon.schemas.records import Counts
 from tests.support.rig import Rig, label, record, scored
 
-INFERENCE = b"""{"timestamp": "2026-01-21T15:02:13.441Z", "request_id": "req_8f1c2", "model_version": "intent_distilbert_v12", \
-"calibrator_version": "temp_scaler_v3", "text_language": "en", "top_intent": "recommendation", "raw_top_confidence": 0.81, \
-"calibrated_top_confidence": 0.66, "second_intent": "product_discovery", "second_confidence": 0.24, "margin": 0.42, \
-"decision": "clarify", "threshold_used": 0.80, "latency_ms": 9.8}"""
-FEEDBACK = b"""{"request_id": "req_8f1c2", "resolved_intent": "product_discovery", "predicted_intent": "recommendation", \
-"calibrated_top_confidence": 0.66, "was_auto_routed": false, "clarification_helped": true, "label_source": "user_followup"}"""
+INFERENCE = b"""{"timestamp": "2026-01-21T15:02:13.441Z", "request_id": "req_8f1c2",
+    "model_version": "intent_distilbert_v12", "calibrator_version": "temp_scaler_v3", "text_language": "en",
+    "top_intent": "recommendation", "raw_top_confidence": 0.81, "calibrated_top_confidence": 0.66,
+    "second_intent": "product_discovery", "second_confidence": 0.24, "margin": 0.42, "decision": "clarify",
+    "threshold_used": 0.80, "latency_ms": 9.8}"""
+FEEDBACK = b"""{"request_id": "req_8f1c2", "resolved_intent": "product_discovery",
+    "predicted_intent": "recommendation", "calibrated_top_confidence": 0.66, "was_auto_routed": false,
+    "clarification_helped": true, "label_source": "user_followup"}"""
 
 
 def only_hour(monitor, records, labels=()):

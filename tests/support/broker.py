@@ -102,7 +102,10 @@ class Broker(Process):
         names = [f"{stream}-{uuid.uuid4().hex[:8]}" for stream in ("inference", "feedback")]
         if create:
             self.create(*names)
-        config = f'[kafka]\nbrokers = ["{self.address}"]\ninference_topic = "{names[0]}"\nfeedback_topic = "{names[1]}"\ngroup = "{names[0]}"\n'
+        config = (
+            f'[kafka]\nbrokers = ["{self.address}"]\ninference_topic = "{names[0]}"\nfeedback_topic = "{names[1]}"\n'
+            f'group = "{names[0]}"\n'
+        )
         return *names, config
 
     def producer(self, **options):

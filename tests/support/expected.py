@@ -5,7 +5,8 @@ import pytest
 
 _QUERY = """
     WITH requests AS (
-        SELECT DISTINCT ON (request_id, model_version) *, strftime(timestamp::TIMESTAMP, '%Y-%m-%dT%H:00:00Z') AS window_start
+        SELECT DISTINCT ON (request_id, model_version) *,
+            strftime(timestamp::TIMESTAMP, '%Y-%m-%dT%H:00:00Z') AS window_start
         FROM read_json($1) ORDER BY timestamp
     ),
     labels AS (SELECT request_id, arg_max(resolved_intent, timestamp) AS truth FROM read_json($2) GROUP BY request_id),
@@ -20,7 +21,8 @@ _QUERY = """
             avg((decision = 'fallback')::INT) AS fallback_rate, avg(calibrated_top_confidence) AS avg_top_confidence,
             avg(margin) AS avg_margin
         FROM joined GROUP BY window_start
-    ) LEFT JOIN (SELECT window_start, sum(gap) / sum(size) AS ece_labelled FROM gaps GROUP BY window_start) USING (window_start)
+    )
+    LEFT JOIN (SELECT window_start, sum(gap) / sum(size) AS ece_labelled FROM gaps GROUP BY ALL) USING (window_start)
     ORDER BY window_start"""
 
 

@@ -145,6 +145,9 @@ class Timeline:
     def __repr__(self):
         shown = [e for e in self.events if e.get("trigger") != "daily" or e["outcome"] != "kept"]
         return "\n".join(
-            f"{e['hour']:7.1f} {e.get('state') or e.get('outcome') or e['type']} {e.get('rule', '')} {e.get('segment') or ''} {e.get('summary') or e['reason']}"
+            (
+                f"{e['hour']:7.1f} {e.get('state') or e.get('outcome') or e['type']} {e.get('rule', '')} "
+                f"{e.get('segment') or ''} {e.get('summary') or e['reason']}"
+            )
             for e in shown
         )

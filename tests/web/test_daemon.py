@@ -169,7 +169,10 @@ def test_oversized_input_is_refused_within_a_gigabyte(tmp_path):
         resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (1 << 30, 1 << 30))
         with socket.create_connection(("127.0.0.1", int(daemon.address.split(":")[1]))) as connection:
             connection.sendall(
-                f"POST /v1/feedback HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {10**11}\r\n\r\n".encode()
+                (
+                    f"POST /v1/feedback HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: "
+                    f"{10**11}\r\n\r\n"
+                ).encode()
             )
             assert b" 413 " in connection.recv(1000)
         bomb = gzip.compress(bytes(400 << 20), 1)
@@ -183,7 +186,10 @@ def test_oversized_input_is_refused_within_a_gigabyte(tmp_path):
         file.write(line(2) + b'\n{"a": "')
         file.seek(1500 << 20)
         file.write(b'"}\n' + line(3))
-    capped = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30)); from calmon.cli import main; main()"
+    capped = (
+        "import resource; resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30)); "
+        "from calmon.cli import main; main()"
+    )
     printed = subprocess.run(
         [sys.executable, "-c", capped, "ingest", "--inference", "endless.jsonl", "--json"],
         check=True,

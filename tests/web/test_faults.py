@@ -73,7 +73,8 @@ def test_kill_9_and_broker_restarts(broker, hook, tmp_path, request):
     assert len(promotions) == len([event for event in raised if event["rule"] == "calibrator_promoted"])
     assert "Traceback" not in daemon.log.read_text()
     print(
-        f"{sum(map(len, streams)):,} events, {kills + restarts} kills, {len(raised)} alerts and notices, {len(delivered)} deliveries"
+        f"{sum(map(len, streams)):,} events, {kills + restarts} kills, {len(raised)} alerts and notices, "
+        f"{len(delivered)} deliveries"
     )
 
 

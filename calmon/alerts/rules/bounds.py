@@ -72,7 +72,10 @@ def _shift(context: Context, rule: Rule, metric: str) -> Array:
 
 def _described(rule: Rule, bound: Bound, judged: _Judged, i: int) -> Finding:
     side = "at most" if bound.above else "at least"
-    summary = f"{bound.metric} is {judged.value[i]:.4g} over {rule.window_hours} hours; it should be {side} {bound.limit:.4g}."
+    summary = (
+        f"{bound.metric} is {judged.value[i]:.4g} over {rule.window_hours} hours; "
+        f"it should be {side} {bound.limit:.4g}."
+    )
     return Finding(Verdict.HOLD, summary, judged.value[i], judged.interval[i], judged.labels[i], bound.limit)
 
 

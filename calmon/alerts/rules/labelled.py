@@ -68,7 +68,7 @@ def overconfidence(context: Context, rule: Rule, reference: Reference) -> Findin
 
 @against_reference
 def calibration_shift(context: Context, rule: Rule, reference: Reference) -> Finding:
-    """A CUSUM in its likelihood-ratio form: the strongest evidence of a change, over the hours at which it may have begun."""
+    """A CUSUM in its likelihood-ratio form: the strongest evidence of a change, whenever it began."""
     spans = ladder(rule.window_hours)
     now = Estimate(context.trailing(spans).overall)
     if now.labels[-1] < rule.min_labels:
@@ -108,7 +108,10 @@ def reliability_gap(context: Context, rule: Rule, reference: Reference) -> Findi
         and not (high and high.state in ("pending", "firing"))
     )
     clear = not ((np.abs(gap) > 0.8 * rule.limit) & (worse > 1.5)).any()
-    summary = f"In the bin {worst / BINS:.1f}-{(worst + 1) / BINS:.1f}, confidence and accuracy differ by {abs(gap[worst]):.3f} over {hours} hours."
+    summary = (
+        f"In the bin {worst / BINS:.1f}-{(worst + 1) / BINS:.1f}, "
+        f"confidence and accuracy differ by {abs(gap[worst]):.3f} over {hours} hours."
+    )
     details = {}
     if breach or context.firing(rule.name):
         cube = _sufficient(context, rule, CLASS_FIELD)[0]
@@ -139,7 +142,10 @@ def coverage_at_risk_drop(context: Context, rule: Rule, reference: Reference) ->
     evidence = (risk - target) / sd
     reachable = now.coverage[np.nan_to_num(now.risk, nan=1) <= target + Z95 * sd].max(initial=0)
     assured = now.coverage[np.nan_to_num(now.risk, nan=1) <= target - Z95 * sd].max(initial=0)
-    summary = f"At {target:.0%} risk, {coverage:.1%} of the last {hours} hours could be auto-routed, against {good.coverage[step]:.1%} in the reference."
+    summary = (
+        f"At {target:.0%} risk, {coverage:.1%} of the last {hours} hours could be auto-routed, "
+        f"against {good.coverage[step]:.1%} in the reference."
+    )
     clear = coverage > floor + rule.limit / 4 or (evidence < 1 and sd < target / 2)
     return Finding(
         verdict(coverage <= floor and evidence > rule.sigmas, clear),
@@ -172,7 +178,8 @@ def base_rate_shift(context: Context, rule: Rule, reference: Reference) -> Findi
     breach = excess > rule.limit and now.excess_over(good) > rule.sigmas * spread
     summary = (
         f"Over {hours} hours, true-class rates are {now.debiased:.3f} from what the probabilities imply, against "
-        f"{good.debiased:.3f} in the reference. {classes[most]} is the most underestimated, by {200 * now.gap[most]:.1f} points."
+        f"{good.debiased:.3f} in the reference. {classes[most]} is the most underestimated, "
+        f"by {200 * now.gap[most]:.1f} points."
     )
     return Finding(
         verdict(breach, excess < 0.6 * rule.limit),

@@ -86,7 +86,10 @@ def labels_unmatched(context: Context, rule: Rule) -> Iterator[Finding]:
         yield Finding(Verdict.UNKNOWN, labels=labels)
         return
     share = unmatched / labels
-    summary = f"{share:.0%} of recent labels match no request. Label ids look like {label_ids}, and request ids like {request_ids}."
+    summary = (
+        f"{share:.0%} of recent labels match no request. Label ids look like {label_ids}, "
+        f"and request ids like {request_ids}."
+    )
     details = {"label_ids": label_ids, "request_ids": request_ids}
     yield Finding(
         verdict(share > rule.limit, share < 0.75 * rule.limit), summary, share, labels=labels, details=details

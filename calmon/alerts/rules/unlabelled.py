@@ -42,7 +42,10 @@ def coverage_shift(context: Context, rule: Rule, reference: Reference) -> Findin
         own_sd**2 + max(usual * (1 - usual), 0.01) * (mix**2 / (per_request * by_class.requests.sum(-1) + 2)).sum()
     ) ** 0.5
     breach = abs(shift) > rule.limit and unexplained * np.sign(shift) > max(0.75 * rule.limit, rule.sigmas * sd)
-    summary = f"Coverage is {coverage:.1%} over {rule.window_hours} hours, against {usual:.1%} in the reference, at the same threshold."
+    summary = (
+        f"Coverage is {coverage:.1%} over {rule.window_hours} hours, against {usual:.1%} in the reference, "
+        "at the same threshold."
+    )
     interval = (abs(shift) - Z95 * own_sd, abs(shift) + Z95 * own_sd)
     clear = abs(shift) < 0.75 * rule.limit - own_sd
     return Finding(
@@ -81,7 +84,10 @@ def distribution_shift(context: Context, rule: Rule, reference: Reference) -> Fi
     excess = np.where(enough, kl - noise(rule.sigmas), -np.inf)
     best = int(excess.argmax())
     clear = (excess < 0.6 * rule.limit).all() and (kl - noise(2))[-1] < 0.6 * rule.limit
-    summary = f"Over {context.seen(spans[best])} h, the {what.replace('_', ' ')} histogram is at a KL of {kl[best]:.3f} from the reference."
+    summary = (
+        f"Over {context.seen(spans[best])} h, the {what.replace('_', ' ')} histogram is at a KL of {kl[best]:.3f} "
+        "from the reference."
+    )
     if names:
         now, before = ratio(counts[best], totals[best])[: len(names)], (expected / expected.sum())[: len(names)]
         most = int(np.abs(now - before).argmax())

@@ -10,7 +10,8 @@ from calmon.schemas.times import HOUR, hour_of, iso
 
 _CHANGED = """
     FROM (
-        SELECT model, hour, concat_ws(' ', sum(requests), sum(matched), sum(labels), sum(correct), sum(scored)) AS fingerprint
+        SELECT model, hour,
+            concat_ws(' ', sum(requests), sum(matched), sum(labels), sum(correct), sum(scored)) AS fingerprint
         FROM sums WHERE field = '' AND hour < $1 GROUP BY ALL HAVING sum(requests) > 0
     ) ANTI JOIN published USING (model, hour, fingerprint) ORDER BY hour LIMIT 5000"""
 

@@ -138,7 +138,7 @@ class KafkaSource:
         self._finish_staging(leave=_BATCHES_AHEAD + 1)
 
     def _stage(self, chunks: Sequence[tuple[str, Chunk]], gaps: Sequence[Gap] = ()) -> None:
-        """Batches are parsed and stored in order while the next is polled. A failed one stops all that would follow it."""
+        """Batches are stored in order while the next is polled. A failed one stops all that would follow it."""
         progress, offsets = (
             {topic: _Progress(p.topic_id, dict(p.offsets)) for topic, p in self._progress.items()},
             self._offsets(),

@@ -20,14 +20,16 @@ from calmon.monitor.reading.tables import Layout
 from calmon.schemas import limits
 
 HEADER_WITHIN = 50
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252", "cp932"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp932"]
 
 csv.field_size_limit(limits.RECORD_BYTES)
 
 
 def csv_chunks(stream: IO[bytes], head: bytes, source: str, fields: FieldMap) -> Iterator[Chunk]:
     """`head` is the start of `stream`, not yet consumed."""
-    guess = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS).best()
+    # Other encodings are all but never valid UTF-8, so that wins however odd the text looks.
+    possible = charset_normalizer.from_bytes(head, threshold=100, cp_isolation=_ENCODINGS)
+    guess = min(possible, key=lambda match: match.encoding != "utf_8", default=None)
     text = io.TextIOWrapper(stream, guess.encoding if guess else "utf-8", "replace", newline="")
     lines = (line.removeprefix("\ufeff") for line in iter(lambda: text.readline(limits.RECORD_BYTES + 3), ""))
     top = list(islice(lines, HEADER_WITHIN))

@@ -1,6 +1,7 @@
 """Checks on the scalar fields of records: ids, names and numbers."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 
 import numpy as np
@@ -75,7 +76,7 @@ class Extracted:
         """A column of names without stray spaces. The work is per distinct name, not per row."""
         column, shown = categories(self.table[field]), self.fields.shown(field)
         index: dict[str, int] = {}
-        stripped = [name.strip() for name in column.names]
+        stripped = [unicodedata.normalize("NFC", name.strip()) for name in column.names]
 
         def reject(faulty: Callable[[str], object], reason: str) -> None:
             if any(marks := [bool(faulty(name)) for name in stripped]):

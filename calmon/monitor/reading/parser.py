@@ -137,7 +137,8 @@ class Parser:
         for field in set(NUMBERS) & set(expressions):
             # Infinity marks a value that is there but is no number.
             columns[field] = (
-                f"CASE WHEN {expressions[field]} <> '' THEN coalesce(try_cast({expressions[field]} AS DOUBLE), 'inf') END"
+                f"CASE WHEN {expressions[field]} <> '' THEN coalesce(try_cast({expressions[field]} AS "
+                "DOUBLE), 'inf') END"
             )
         if "logits" in expressions:
             columns |= mention_sql(self._fields, expressions)
@@ -191,7 +192,8 @@ class Parser:
         ]
         batch.verdicts.reject(
             decision == -2,
-            f"{self._fields.shown('decision')} is not one of {', '.join(DECISIONS)}; map other words in input.decisions",
+            f"{self._fields.shown('decision')} is not one of {', '.join(DECISIONS)}; "
+            "map other words in input.decisions",
         )
         return {
             "request_id": ids,

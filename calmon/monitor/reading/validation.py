@@ -82,6 +82,8 @@ def _labels(rows: pa.Table, classes: tuple[str, ...], pattern: str) -> tuple[Arr
     if (indices < 0).all() and all(word.isdecimal() and int(word) < len(classes) for word in words):
         indices[given] = [int(word) for word in words]
     labels, labelled = indices[column.codes], given[column.codes]
+    if labels[-1] < 0 and fold(column.names[column.codes[-1]]) in ("total", "grand_total", "sum", "average"):
+        labelled[-1] = False  # a spreadsheet's closing row
     if np.mean(labels[labelled] < 0) > 0.5:
         strangers = [name for name, index, keep in zip(column.names, indices, given, strict=True) if keep and index < 0]
         raise CalmonError(f"{pattern}: most labels are neither classes nor indices from 0: {', '.join(strangers[:5])}")

@@ -86,7 +86,7 @@ class Database:
         return msgspec.json.decode(found[0][0], type=kind) if found else default
 
     def make_room(self, width: int) -> bool:
-        """DuckDB works on 2,048 rows at a time whatever their width, so many classes need more memory. True if it grew."""
+        """DuckDB works on 2,048 rows at a time however wide, so many classes need more memory. True if it grew."""
         if grew := width > max(self.width, 20):
             self.width = width
             self.rows(f"SET GLOBAL memory_limit = '{self._memory_mb + width // 2}MB'")

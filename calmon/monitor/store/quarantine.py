@@ -44,7 +44,10 @@ def listing(database: Database, limit: int) -> list[dict[str, Any]]:
 
 
 def reasons(database: Database, since: float = 0) -> dict[str, int]:
-    statement = "SELECT reason, count(*) AS n FROM quarantine WHERE received >= $1 GROUP BY ALL ORDER BY n DESC, reason LIMIT 10"
+    statement = (
+        "SELECT reason, count(*) AS n FROM quarantine WHERE received >= $1 GROUP BY ALL ORDER BY n DESC, "
+        "reason LIMIT 10"
+    )
     return dict(database.rows(statement, int(since)))
 
 
@@ -52,7 +55,8 @@ def held_chunks(database: Database) -> Iterator[tuple[str, Chunk, pa.Table]]:
     """What is in the quarantine now, oldest first: the stream, a chunk, and the chunk's ids."""
     statement = f"""
         SELECT stream, source, min(id), max(id) FROM (
-            SELECT *, sum(octet_length(record) + 200) OVER (PARTITION BY stream, source ORDER BY id) // {CHUNK_BYTES} AS part
+            SELECT *,
+                sum(octet_length(record) + 200) OVER (PARTITION BY stream, source ORDER BY id) // {CHUNK_BYTES} AS part
             FROM quarantine
         ) GROUP BY stream, source, part ORDER BY 3"""
     for stream, source, first, last in database.rows(statement):

@@ -41,12 +41,12 @@ class StoredHistory:
         period = f"(hour - $2) // {max(int(widths[0]), 1)}"
         if (widths != widths[0]).any():
             period = " + ".join(f"(hour >= {int(edge)})::INT" for edge in edges[1:-1])
-        wanted, calibrators = [*fields, OVERALL], served.names or ("",)
+        wanted, calibrators = [*fields, OVERALL], served.names or ("\0",)  # no name has this character
         places = iter(range(5, 5 + len(wanted) + len(calibrators)))
         statement = f"""
             SELECT {period} AS period, field, value, {"0" if flat else "cell"} AS stratum, {SUMMED} FROM sums
             WHERE model = $1 AND hour >= $2 AND hour < $3 AND field IN ({", ".join(f"${next(places)}" for _ in wanted)})
-            AND ({served == ALL_TRAFFIC} OR (calibrator IN ({", ".join(f"${place}" for place in places)})) <> {served.others})
+            AND (calibrator IN ({", ".join(f"${place}" for place in places)})) <> {served.others}
             AND ($4::VARCHAR IS NULL OR value = $4 OR field = '')
             GROUP BY ALL HAVING sum(requests) + sum(matched) + sum(labels) + sum(label_confidence) > 1e-9"""
         with nullcontext(self._session) if self._session else self._database.read() as session:
@@ -119,7 +119,8 @@ class StoredHistory:
     def counts(self, model: str, field: str, start: int, end: int, most: int = 20) -> dict[str, int]:
         """The values of `field` with the most labels."""
         statement = """
-            SELECT value, sum(labels)::BIGINT AS n FROM sums WHERE model = $1 AND field = $2 AND hour >= $3 AND hour < $4
+            SELECT value, sum(labels)::BIGINT AS n FROM sums
+            WHERE model = $1 AND field = $2 AND hour >= $3 AND hour < $4
             GROUP BY value HAVING n > 0 ORDER BY n DESC, value LIMIT $5"""
         return dict(self._database.rows(statement, model, field, start, end, most))
 

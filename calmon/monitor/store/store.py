@@ -23,6 +23,8 @@ from calmon.schemas.records import STREAMS, Counts
 from calmon.schemas.times import HOUR_MS, hour_of
 
 BATCH_BYTES = 48 << 20
+HOUR_SIZES = f"time // {HOUR_MS}, sum(30 + coalesce(len(logits), 0))::BIGINT"
+"""Each hour, and about how many numbers its requests take in memory."""
 _UNMERGED_ROWS = 100_000
 
 
@@ -125,10 +127,7 @@ class Store:
         """Work out the sums again from the raw rows, for the hours that still have them."""
         mine = "($1::VARCHAR IS NULL OR model = $1)"
         transaction.run(f"DELETE FROM sums WHERE {mine} AND (model, hour) NOT IN (FROM purged)", model)
-        hours = transaction.rows(
-            f"SELECT time // {HOUR_MS}, sum(30 + coalesce(len(logits), 0)) FROM requests WHERE {mine} GROUP BY 1 ORDER BY 1",
-            model,
-        )
+        hours = transaction.rows(f"SELECT {HOUR_SIZES} FROM requests WHERE {mine} GROUP BY 1 ORDER BY 1", model)
         for start, end in hour_ranges(hours, BATCH_BYTES // 8):
             query = f"FROM requests WHERE {mine} AND time >= $2 AND time < $3"
             rows = as_requests(transaction.table(query, model, start * HOUR_MS, end * HOUR_MS))
@@ -141,7 +140,9 @@ class Store:
         if self.database.rows("SELECT count(*) FROM sums WHERE NOT merged")[0][0] <= threshold:
             return
         with self.database.write() as transaction:
-            piled = "SELECT hour, count(*) FROM sums GROUP BY hour HAVING count(*) FILTER (NOT merged) > count(*) / 4 ORDER BY hour"
+            piled = """
+                SELECT hour, count(*) FROM sums GROUP BY hour
+                HAVING count(*) FILTER (NOT merged) > count(*) / 4 ORDER BY hour"""
             hours = transaction.rows(piled)
             for start, end in hour_ranges(hours, 500_000, contiguous=True):
                 keys = "hour, model, calibrator, field, value, cell"

@@ -70,7 +70,8 @@ def _charts(scope: Scope, x: list[str], column: dict[str, Array]) -> list[tuple[
     charts = [
         (
             "Calibration error",
-            f"{'Positive-class' if scope.binary else 'Top-label'} ECE, estimated for all traffic. Few labels push it up; the band shows by how much.",
+            f"{'Positive-class' if scope.binary else 'Top-label'} ECE, estimated for all traffic. "
+            "Few labels push it up; the band shows by how much.",
             over_time(
                 ece,
                 span,

@@ -103,7 +103,7 @@ def baseline_from_window(
     end: Time = None,
     artifact: Artifact | None = None,
 ) -> Artifact:
-    """The active calibrator's own traffic becomes the reference. `artifact` is for a model that has no calibrator yet."""
+    """The active calibrator's own traffic becomes the reference. `artifact` is for a model that has none yet."""
     store, name = service.store, service.model_name(model_version)
     edges, fields = (
         service.window(name, start, end, 7 * 24),
@@ -122,7 +122,8 @@ def baseline_from_window(
         cube = change.history.cube(name, fields, edges, change.model.served_by(active.calibrator_version))
         if (labels := cube.overall.labels.sum()) < _FEWEST_LABELS:
             raise CalmonError(
-                f"that range has {labels:.0f} labels under {active.calibrator_version}; a baseline needs {_FEWEST_LABELS}"
+                f"that range has {labels:.0f} labels under {active.calibrator_version}; "
+                f"a baseline needs {_FEWEST_LABELS}"
             )
         return change.baseline(active, Reference(cube.pack(), float(cube.overall.requests.sum())))
 
