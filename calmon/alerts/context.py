@@ -21,6 +21,7 @@ from calmon.schemas.times import HOUR, hour_after, hour_of
 
 LOOKBACK_HOURS = 14 * 24
 LABEL_PATIENCE_HOURS = 7 * 24
+_LATE_HOURS = 36
 _LADDER = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 168, 336)
 
 
@@ -123,7 +124,11 @@ class Context:
 
     @cached_property
     def labelled_end(self) -> int:
-        return self.moment.end - LOOKBACK_HOURS + labelled_until(*self.traffic(self.served))
+        """Where label-based windows end. They never move back into a backlog of labels that is still arriving."""
+        until = labelled_until(*self.traffic(self.served))
+        usual = self.moment.timeline.labels.sum(0).max(initial=0)
+        catching_up = until < LOOKBACK_HOURS - _LATE_HOURS and self.moment.arrivals.labels[-2:].sum() > 6 * usual
+        return self.moment.end - (0 if catching_up else LOOKBACK_HOURS - until)
 
     @cached_property
     def hours_served(self) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from calmon.cli import alerts, calibrators, figures, loading, running, toolbox, upkeep
+from calmon.cli import alerts, baseline, calibrators, figures, loading, running, toolbox, upkeep
 from calmon.errors import CalmonError
 
 _M_ARENA_MAX = -8
@@ -38,7 +38,7 @@ def calmon() -> None:
     """
 
 
-for module in (running, loading, figures, alerts, calibrators, toolbox, upkeep):
+for module in (running, baseline, loading, figures, alerts, calibrators, toolbox, upkeep):
     for command in module.COMMANDS:
         calmon.add_command(command)
 

@@ -90,3 +90,9 @@ def event_line(event: Mapping[str, Any]) -> str:
         case other:
             what, text = other if other != "note" else "--", event.get("reason") or event["text"]
     return printable(f"{event['time'][:16].replace('T', ' ')}  {what:<8}  {text}")
+
+
+def described(artifact: Mapping[str, Any]) -> str:
+    """A calibrator, for people."""
+    temperature = artifact["parameters"].get("temperature") if artifact["parameters"]["kind"] == "temperature" else None
+    return f"{artifact['calibrator_version']} ({f'T = {temperature:.4f}' if temperature else artifact['method']})"

@@ -15,7 +15,7 @@ from calmon.errors import CalmonError
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.files import STDIN, expand, file_chunks, parse_ahead
 from calmon.monitor.reading.parsed import Parsed
-from calmon.monitor.store.store import batched
+from calmon.monitor.store.batching import batched
 from calmon.schemas.records import Counts
 
 _REASONS_SHOWN = 10

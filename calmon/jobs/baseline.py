@@ -27,10 +27,9 @@ def baseline_of(
     assert isinstance(parameters, Temperature)
     evidence: dict[str, Any] = {"labels": len(sample), "fitted": temperature is None}
     evidence["tail_classes"] = tail_size(sample.logits, parameters.temperature)
-    if prior:
-        if prior.keys() != set(sample.classes) or min(prior.values()) <= 0:
-            raise CalmonError("the prior needs a positive share for each class, and for no other name")
-        evidence["prior"] = dict(prior)
+    evidence["prior"] = dict(prior or {})
+    if prior and (prior.keys() != set(sample.classes) or min(prior.values()) <= 0):
+        raise CalmonError("the prior needs a positive share for each class, and for no other name")
     artifact = Artifact(
         model_version=model_version.strip(),
         calibrator_version=(calibrator_version or "").strip(),

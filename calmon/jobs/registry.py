@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from calmon.disk import write_atomically
 from calmon.errors import CalmonError
-from calmon.monitor.catalog import Activation, Catalog, Model, Reference, Standing
+from calmon.monitor.catalog import OWN_VERSION, Activation, Catalog, Model, Reference, Standing
 from calmon.monitor.store.database import Transaction
 from calmon.monitor.store.queries import StoredHistory
 from calmon.monitor.store.store import Store
@@ -30,10 +30,8 @@ Announce = Callable[[Transaction, Alert, float], None]
 
 
 def next_version(model: Model | None) -> str:
-    numbers = [
-        int(match[1]) for name in (model.artifacts if model else ()) if (match := re.fullmatch(r"calmon_v(\d+)", name))
-    ]
-    return f"calmon_v{max(numbers, default=0) + 1}"
+    matches = [re.fullmatch(rf"{OWN_VERSION}(\d+)", name) for name in (model.artifacts if model else ())]
+    return f"{OWN_VERSION}{max((int(match[1]) for match in matches if match), default=0) + 1}"
 
 
 def previous_version(model: Model) -> str | None:

@@ -15,8 +15,9 @@ from calmon.monitor.catalog import Served
 from calmon.monitor.columns import categories, factorize, numbers
 from calmon.monitor.cube import OVERALL, WHOLE, Cube
 from calmon.monitor.history import ALL_TRAFFIC, Arrivals, Gap, Timeline, Unmatched
+from calmon.monitor.store.batching import HOUR_SIZES, hour_ranges
 from calmon.monitor.store.join import as_requests
-from calmon.monitor.store.store import HOUR_SIZES, Store, hour_ranges
+from calmon.monitor.store.store import Store
 from calmon.schemas.times import HOUR_MS
 
 _HOUR_US = 1000 * HOUR_MS

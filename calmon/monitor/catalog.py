@@ -16,6 +16,9 @@ from calmon.monitor.columns import categories, factorize
 from calmon.monitor.cube import Cube, Packed, Slice
 from calmon.schemas.artifact import Artifact
 
+OWN_VERSION = "calmon_v"
+"""How the versions that calmon names begin."""
+
 
 class Reference(Struct, dict=True):
     """The sums that good traffic gives under one calibrator. `size` is how many independent requests they rest on."""

@@ -6,9 +6,9 @@ import pyarrow as pa
 from calmon.calibration.calibrators import calibrate
 from calmon.calibration.rebuild import LIKELY, lift_zeros, rounding_step, spread_top_two
 from calmon.calibration.scores import Array, TopTwo, logits_of
-from calmon.monitor.catalog import Model
+from calmon.monitor.catalog import OWN_VERSION, Model
 from calmon.monitor.classes import aligned, class_of
-from calmon.monitor.columns import ABSENT, categories, numbers, segment_columns
+from calmon.monitor.columns import categories, numbers, present, segment_columns
 from calmon.schemas.artifact import Artifact
 
 
@@ -47,10 +47,7 @@ def raw_logits(
     if usable.all() or artifact.temperature is None:
         return usable, logits
     two = logged_top_two(rows, model.classes)
-    unswapped = model.activation_at(numbers(rows["time"])) == 0
-    calibrators = categories(rows["calibrator"])
-    unnamed = np.array([name == ABSENT for name in calibrators.names])[calibrators.codes]
-    rebuilt = ~usable & (two.top >= 0) & (_is_registered(rows, model) | (unnamed & unswapped))
+    rebuilt = ~usable & (two.top >= 0) & (_is_registered(rows, model) | _is_declared(rows, model))
     two = TopTwo(*(part[rebuilt] for part in two))
     least = guess * rounding_step(two.confidence)
     truth = two.top if labels is None else np.where(labels[rebuilt] < 0, two.top, labels[rebuilt])
@@ -58,6 +55,13 @@ def raw_logits(
     matrix = np.empty((len(rows), len(model.classes)), np.float32)
     matrix[usable], matrix[rebuilt] = logits, logits_of(spread) * artifact.temperature
     return usable | rebuilt, matrix[usable | rebuilt]
+
+
+def _is_declared(rows: pa.Table, model: Model) -> Array:
+    """Before any swap, a temperature that the user gave is the one in service, unless both sides name a version."""
+    given = not model.baseline.evidence.get("fitted")
+    unnamed = ~present(rows["calibrator"]) | model.standing.baseline.startswith(OWN_VERSION)
+    return given & unnamed & (model.activation_at(numbers(rows["time"])) == 0)
 
 
 def _is_registered(rows: pa.Table, model: Model) -> Array:

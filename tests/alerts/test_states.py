@@ -48,6 +48,16 @@ def test_labels_that_come_days_late_still_page(rig):
     assert state(monitor) == "firing"
 
 
+def test_a_backfill_of_labels_is_not_judged_half_way(rig):
+    traffic, monitor = Traffic(150, 200, 0.5, change=drift_from(0, until=70)), rig().baseline(Traffic())
+    (inference, feedback, _), now = traffic.tables(), START + 150 * HOUR
+    monitor.add("inference", inference, now - 60)
+    for start in range(0, len(feedback), 3000):
+        monitor.add("feedback", feedback[start : start + 3000], now - 60)
+        monitor.loop.evaluate(now)
+    assert state(monitor) == "ok" and not [event for event in monitor.loop.book.events() if event.severity == "page"]
+
+
 def test_ece_right_at_the_threshold_does_not_flap(rig):
     traffic = Traffic(20 * 24, 150, 0.67, change=lambda draw: draw.mislabel(draw.hours >= 0, 0.055))
     assert len(rig(NO_REFIT).baseline(traffic).replay(traffic).alerts("ece_high", segment={})) <= 2

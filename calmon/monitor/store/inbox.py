@@ -12,8 +12,9 @@ from dataclasses import replace
 
 from calmon.errors import UnavailableError
 from calmon.monitor.reading.parsed import Parsed
+from calmon.monitor.store.batching import BATCH_BYTES, batched
 from calmon.monitor.store.database import Transaction
-from calmon.monitor.store.store import BATCH_BYTES, Store, batched
+from calmon.monitor.store.store import Store
 
 _MOST_BYTES = 2 * BATCH_BYTES
 _PATIENCE_SECONDS = 30

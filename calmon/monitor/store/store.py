@@ -1,7 +1,7 @@
 """The store: parsed batches go in, and rows and sums change together in one transaction."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 import numpy as np
@@ -13,6 +13,7 @@ from calmon.monitor.derive import for_storage
 from calmon.monitor.reading.parsed import Parsed
 from calmon.monitor.sql import identifier
 from calmon.monitor.store import quarantine
+from calmon.monitor.store.batching import BATCH_BYTES, HOUR_SIZES, hour_ranges
 from calmon.monitor.store.database import Database, Transaction
 from calmon.monitor.store.join import Join, as_requests
 from calmon.monitor.store.queries import SUMMED, StoredHistory
@@ -22,9 +23,6 @@ from calmon.schemas.artifact import load_artifact
 from calmon.schemas.records import STREAMS, Counts
 from calmon.schemas.times import HOUR_MS, hour_of
 
-BATCH_BYTES = 48 << 20
-HOUR_SIZES = f"time // {HOUR_MS}, sum(30 + coalesce(len(logits), 0))::BIGINT"
-"""Each hour, and about how many numbers its requests take in memory."""
 _UNMERGED_ROWS = 100_000
 
 
@@ -205,28 +203,3 @@ class Store:
             for name, standing in self.database.get("standings", dict[str, Standing], {}).items()
         }
         return Catalog(models, self.database.get("retired", frozenset[str], frozenset()))
-
-
-def hour_ranges(sizes: Sequence[tuple[int, int]], most: int, contiguous: bool = False) -> Iterator[tuple[int, int]]:
-    """Group ascending (hour, size) pairs into ranges of about `most` in size."""
-    start, end, total = 0, 0, 0
-    for hour, size in sizes:
-        if total and (total + size > most or (contiguous and hour != end)):
-            yield start, end
-            total = 0
-        start, end, total = start if total else hour, hour + 1, total + size
-    if total:
-        yield start, end
-
-
-def batched(parsed: Iterable[Parsed]) -> Iterator[list[Parsed]]:
-    """Group chunks into transactions: large, since each scans the stored keys once, yet bounded in memory."""
-    batch: list[Parsed] = []
-    size = 0
-    for item in parsed:
-        batch.append(item)
-        if (size := size + item.size) >= BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -125,6 +125,7 @@ def baseline_from_window(
                 f"that range has {labels:.0f} labels under {active.calibrator_version}; "
                 f"a baseline needs {_FEWEST_LABELS}"
             )
+        active = msgspec.structs.replace(active, evidence={"prior": {}})  # the window's own class mix takes over
         return change.baseline(active, Reference(cube.pack(), float(cube.overall.requests.sum())))
 
 
