@@ -62,7 +62,8 @@ class Follower:
             try:
                 return (active_path(path, self._model_version) if path.is_dir() else path).read_bytes()
             except OSError as error:
-                raise UnavailableError(f"cannot read {error.filename}: {error.strerror}") from None
+                hint = "; a URL starts with http://" if ":" in path.name else ""
+                raise UnavailableError(f"cannot read {error.filename}: {error.strerror}{hint}") from None
         import httpx
 
         try:

@@ -155,6 +155,8 @@ class Router:
 
     def route_score(self, score: float, segments: Mapping[str, Any] | None = None) -> Routed:
         """Route one request of a binary model, from the uncalibrated probability of its positive class."""
+        if len(self.artifact.classes) != 2:
+            raise ValueError(f"one score is for a binary model, and this one has {len(self.artifact.classes)} classes")
         if not 0 <= score <= 1:
             raise ValueError(f"a score is a probability, not {score}")
         return self.route(binary_logits(np.array(score, float)), segments)

@@ -181,6 +181,8 @@ def test_a_calibrator_cannot_be_changed_by_a_second_baseline(files, logs):
         ("hourly", '[receivers.r]\ntype = "slack"\nurl = "https://example.com/secret"', "Expected `object`"),
         ("silence add --for soon", "", "not a duration"),
         ("silence add --for 1h --rule nope", "", "no rule named"),
+        ("silence add --for 1h --segment regoin=eu", "", "no segment field 'regoin'"),
+        ("restore calmon-state/calmon.toml --state other", "", "not a calmon database"),
         ("calibrators promote v9", "", "no calibrator 'v9'"),
         ("reload", "", "no daemon"),
     ],
@@ -189,6 +191,26 @@ def test_errors_name_their_cause(files, arguments, config, message):
     (STATE / "calmon.toml").write_text(config)
     result = cli(*arguments.split(), ok=False)
     assert message in result.stderr and not result.stdout
+
+
+def test_a_wrong_class_order_is_refused(logs):
+    first, second, *rest = TRAFFIC.simulator.classes
+    result = cli(*TRAFFIC.baseline_arguments(logs), "--classes", ",".join([second, first, *rest]), ok=False)
+    assert f"{first} is predicted as {second}" in result.stderr
+
+
+def test_a_second_baseline_does_not_undo_a_promotion(loaded, logs):
+    cli("refit"), cli(*TRAFFIC.baseline_arguments(logs))
+    assert "is in service" in cli(*TRAFFIC.baseline_arguments(logs)[:-4], ok=False).stderr
+    assert cli_json("calibrators", "show")[0]["calibrator_version"] == "calmon_v1"
+
+
+def test_mistakes_that_leave_every_record_valid_are_pointed_out(files):
+    Path("log").write_text(json.dumps(record(model_version="simulated-v1", logits=[0.2, 0.8])))
+    Path("labels").write_text("request_id,resolved_intent\nother,refunds\n")
+    said = cli("backtest", "--inference", "log", "--feedback", "labels", ok=False).stderr
+    assert all(part in said for part in ("simulated-v1", "`probabilities`", "0% of the labels", "refunds (1)"))
+    assert not cli("check", *files).stderr
 
 
 def test_silences(files):

@@ -131,6 +131,13 @@ class Evaluation:
             action=rule.action,
             details=finding.details,
         )
+        if (
+            state == "resolved"
+            and "reference" in alert.summary
+            and context.model
+            and context.serving != context.model.standing.baseline
+        ):
+            alert.summary += f" Since the swap, the reference is that of {context.serving}."
         if state in ("firing", "resolved", "pending"):
             self._add_links(context, rule, alert)
         self._alerts[key] = alert

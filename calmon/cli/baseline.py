@@ -99,6 +99,11 @@ def baseline(
         return
     say(f"The baseline of {stored['model_version']} is recorded, under calibrator {described(stored)}.")
     if summary:
+        if temperature is None:
+            say(
+                "That temperature was fitted. If your service does not get it from calmon, "
+                "give its own with --temperature."
+            )
         show(
             [summary],
             [

@@ -27,7 +27,7 @@ def refit(place: "Place", as_json: bool, **parameters: Any) -> None:
         if run["candidates"]:
             show(run["candidates"], ["last hours=hours", "labels", "T=temperature", "held-out NLL=held_out_nll"])
         for version in filter(None, dict.fromkeys([run["calibrator_version"], *run["proposals"]])):
-            say(f"New calibrator: {version}{' (proposed)' * (version in run['proposals'])}")
+            say(f"Calibrator {version}{' is proposed' * (version in run['proposals'])}")
 
 
 @click.command()

@@ -63,18 +63,11 @@ def check(place: "Place", inference: Sequence[str], feedback: Sequence[str], as_
     It fails if any record would be rejected.
     """
     from calmon.cli.reading import Reading
-    from calmon.monitor.columns import SEGMENT, categories
     from calmon.schemas.records import Counts
 
-    reading, setup, seen = Reading(inference, feedback), place.setup(), set[str]()
+    reading, setup = Reading(inference, feedback, survey=True), place.setup()
 
     def count(batches: list["Parsed"]) -> dict[str, "Counts"]:
-        for rows in (batch.rows for batch in batches):
-            seen.update(
-                name
-                for name in rows.column_names
-                if name.startswith(SEGMENT) and {*categories(rows[name]).names} - {"(none)"}
-            )
         return {
             batches[0].kind: sum(
                 (Counts(len(b.rows), rejected=len(b.rejects), empty=b.empty) for b in batches), Counts()
@@ -88,8 +81,6 @@ def check(place: "Place", inference: Sequence[str], feedback: Sequence[str], as_
     ]
     show([*rows, *(reading.rejects() if as_json else ())], ["stream", "usable", "rejected", "empty"], as_json)
     reading.explain()
-    if inference and (absent := [name for name in setup.config.segments if SEGMENT + name not in seen]):
-        say(f"No usable record has the segment field {' or '.join(absent)}.", to_stderr=True)
     reading.finish()
     if reading.reasons:
         raise CalmonError(f"{reading.reasons.total():,} records would be rejected")
@@ -126,7 +117,7 @@ def backtest(
 
     if not inference:
         raise click.UsageError("a backtest needs --inference")
-    reading, setup, totals = Reading(inference, feedback), place.setup(), Counter[str]()
+    reading, setup, totals = Reading(inference, feedback, survey=True), place.setup(), Counter[str]()
     if not setup.catalog.models:
         raise CalmonError(f"there is no baseline in {place.folder.path}; record one with `calmon baseline`")
     with (
@@ -136,6 +127,8 @@ def backtest(
         reading.run(setup, lambda batches: run.add(batches, time.time()))
         reading.explain()
         reading.finish()
+        if reading.survey and not reading.survey.models & setup.catalog.models.keys():
+            raise CalmonError("none of the logged model versions has a baseline")
         if run.untimed_labels:
             say(
                 f"{run.untimed_labels:,} labels have no timestamp, so they arrive at their request's time. "

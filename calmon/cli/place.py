@@ -98,7 +98,6 @@ class Place:
         if self._open:
             yield self._open
             return
-        config = self.config
         if create:
             self.folder.create()
         owner = self._lock_or_find_owner()
@@ -108,7 +107,7 @@ class Place:
             else:
                 from calmon.web.service import Service
 
-                self._open = Local(Service(self.folder, config, self.config_path, read_only))
+                self._open = Local(Service(self.folder, self.config, self.config_path, read_only))
             yield self._open
         finally:
             if isinstance(self._open, Local):

@@ -15,6 +15,7 @@ from calmon.errors import CalmonError
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.files import STDIN, expand, file_chunks, parse_ahead
 from calmon.monitor.reading.parsed import Parsed
+from calmon.monitor.reading.survey import Survey
 from calmon.monitor.store.batching import batched
 from calmon.schemas.records import Counts
 
@@ -24,7 +25,7 @@ _REASONS_SHOWN = 10
 class Reading:
     """A file that cannot be read is reported at the end, and does not stop the others."""
 
-    def __init__(self, inference: Sequence[str], feedback: Sequence[str]) -> None:
+    def __init__(self, inference: Sequence[str], feedback: Sequence[str], survey: bool = False) -> None:
         if not inference and not feedback:
             raise click.UsageError("give --inference, --feedback or both")
         if [*inference, *feedback].count(STDIN) > 1:
@@ -38,6 +39,7 @@ class Reading:
         self.reasons: Counter[str] = Counter()
         self.examples: dict[str, dict[str, Any]] = {}
         self.failures: list[str] = []
+        self.survey, self._remarks = Survey() if survey else None, list[str]()
 
     def run(self, setup: Setup, take: Callable[[list[Parsed]], dict[str, Counts]]) -> None:
         everything = [path for paths in self.paths.values() for path in paths]
@@ -47,6 +49,8 @@ class Reading:
             self.counts[stream] += take(batch).get(stream, Counts())
             for each in batch:
                 self._note_rejects(each)
+                if self.survey:
+                    self.survey.add(each)
 
         # One batch is stored while the next is read and parsed.
         with progress(total, "reading", "B") as bar, ThreadPoolExecutor(1) as pool:
@@ -57,11 +61,14 @@ class Reading:
                     storing.result()
                     storing = pool.submit(store, stream, batch)
             storing.result()
+        self._remarks = list(self.survey.remarks(setup.catalog, setup.config)) if self.survey else []
 
     def rejects(self) -> list[dict[str, Any]]:
         return [self.examples[reason] | {"count": count} for reason, count in self.reasons.most_common()]
 
     def explain(self) -> None:
+        for remark in self._remarks:
+            say(remark, to_stderr=True)
         for reject in self.rejects()[:_REASONS_SHOWN]:
             say(f"{reject['count']:,} rejected: {reject['reason']}", to_stderr=True)
             say(f"  first at {reject['source']}, line {reject['position']}: {reject['record'][:160]}", to_stderr=True)

@@ -101,7 +101,7 @@ def demo(place: "Place", serve: bool, listen: str | None, as_json: bool) -> None
             ],
         )
         say(f"\nThe simulation's true temperature after the drift is {Simulator.temperature * DRIFT:.2f}.")
-    if serve:
+    if serve or listen:
         click.get_current_context().invoke(run, state=folder, listen=listen)
     elif not as_json:
         program = sys.argv[0] if Path(sys.argv[0]).stem == "calmon" else "calmon"

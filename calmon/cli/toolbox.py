@@ -189,6 +189,7 @@ def thresholds(
         for name, o in (("current", tuner.outcome(bench.policy)), ("chosen", chosen))
     ]
     rows[1]["calibrator_version"] = version
+    rows[1]["threshold"] = None if per_class else chosen.policy.threshold
     show(rows, ["policy", "threshold", "coverage", "risk", "daily_cost"], as_json)
     if per_class and not as_json:
         say(f"\nBy class (over 1 means never): {cell(chosen.policy.class_thresholds)}")

@@ -35,9 +35,6 @@ def init(place: "Place") -> None:
 @options.placed
 def reload(place: "Place") -> None:
     """Make the running daemon read its config again. If that fails, it keeps the old one."""
-    from calmon.schemas.config import Config
-
-    place.config, place.config_path = Config(), None  # it is for the daemon to read the file, and to say what is wrong
     say(f"Reloaded; {place.call('POST', '/v1/reload')['rules']} rules are in force.")
 
 

@@ -10,7 +10,7 @@ from calmon.calibration.assess import Assessment
 from calmon.calibration.fitting import fit, predict
 from calmon.calibration.sample import Sample
 from calmon.cli import options
-from calmon.cli.output import say
+from calmon.cli.output import described, say
 from calmon.cli.place import Place
 from calmon.disk import write_atomically
 from calmon.monitor.export import unpack_sample
@@ -44,13 +44,14 @@ class Workbench:
             )
             self.model_version = self.active.model_version
         if file:
-            self.sample = read_sample(
-                file, options.names(classes) or (self.active.classes if self.active else None), self.config
-            )
+            models = list(self._setup.catalog.models.values())
+            known = self.active or (models[0] if len(models) == 1 else None)
+            self.sample = read_sample(file, options.names(classes) or (known.classes if known else None), self.config)
         else:
-            self.sample = unpack_sample(
+            self.sample, period = unpack_sample(
                 place.call("GET", "/local/sample", model_version=model_version, start=start, end=end)
             )
+            say(f"Using {len(self.sample):,} labels from {period}.", to_stderr=True)
         note_strangers(self.sample)
         self.policy = self.active.policy if self.active else self.config.policy
 
@@ -99,7 +100,7 @@ class Workbench:
             )
             version = artifact.calibrator_version
             say(
-                f"{version} is active."
+                f"{described(msgspec.to_builtins(artifact))} is active."
                 if promote
                 else f"Published {version}. To serve it: calmon calibrators promote {version}",
                 to_stderr=True,

@@ -176,7 +176,7 @@ class Loop:
                     run.proposals[-1],
                     f"It gives ECE {proposal.artifact.evidence['after']['ece']:.3f} on held-out labels.",
                 )
-            if run.outcome == "proposed":
+            if run.outcome == "proposed" and not run.calibrator_version:
                 run.calibrator_version = run.proposals[-1]
             if planned.promotion and (
                 change.model.active.calibrator_version != run.incumbent or change.model.standing.pinned

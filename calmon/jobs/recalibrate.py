@@ -12,7 +12,7 @@ from calmon.calibration.estimates import MAX_UNLABELLED
 from calmon.calibration.fitting import cross_predict, fit
 from calmon.calibration.sample import Sample
 from calmon.errors import CalmonError
-from calmon.jobs.gate import Ruling, overall_gain, rule_on
+from calmon.jobs.gate import overall_gain, rule_on
 from calmon.jobs.refit import refit
 from calmon.monitor.catalog import Model, Reference
 from calmon.monitor.labelled import labelled_window
@@ -120,17 +120,14 @@ def plan(
         )
         if obstacle := _obstacle(model, settings.auto_promote, now):
             run.reason += f" It is not promoted: {obstacle}."
-            proposals += [] if _proposed_lately(model, "temperature", now, result.fit.temperature) else [candidate]
+            run.calibrator_version = _proposed_lately(model, "temperature", now, result.fit.temperature)
+            proposals += [] if run.calibrator_version else [candidate]
         else:
             promotion = candidate
-    run.outcome = _outcome(ruling, promotion, proposals)
+    run.outcome = (
+        "escalated" if ruling.escalate else "promoted" if promotion else "proposed" if ruling.promote else "kept"
+    )
     return Plan(run, promotion, tuple(proposals))
-
-
-def _outcome(ruling: Ruling, promotion: Draft | None, proposals: list[Draft]) -> Any:
-    if ruling.escalate:
-        return "escalated"
-    return "promoted" if promotion else "proposed" if ruling.promote and proposals else "kept"
 
 
 def _quality(assessed: Assessment, policy: Policy) -> Quality:
@@ -153,13 +150,13 @@ def _obstacle(model: Model, auto_promote: bool, now: float) -> str | None:
     return None
 
 
-def _proposed_lately(model: Model, method: str, now: float, temperature: float | None = None) -> bool:
-    return any(
-        artifact.method == method
-        and artifact.created_at > iso(now - _PROPOSAL_DAYS * DAY)
-        and (temperature is None or abs((artifact.temperature or 0) / temperature - 1) < 0.05)
-        for artifact in model.artifacts.values()
-    )
+def _proposed_lately(model: Model, method: str, now: float, temperature: float | None = None) -> str | None:
+    """The version of a calibrator that would make a new one of this kind a repeat."""
+    for version, artifact in model.artifacts.items():
+        alike = temperature is None or abs((artifact.temperature or 0) / temperature - 1) < 0.05
+        if alike and artifact.method == method and artifact.created_at > iso(now - _PROPOSAL_DAYS * DAY):
+            return version
+    return None
 
 
 def _proposal(method: str, before: Assessment, rival: Assessment, model: Model, tallier: Tallier) -> Draft | None:

@@ -65,7 +65,7 @@ class Change:
         return changed(self._store.catalog, models={**self._store.catalog.models, self._name: self.model})
 
     def baseline(self, artifact: Artifact, reference: Reference, start_over: bool = False) -> Artifact:
-        """Make `artifact` the baseline, and active. If it is already registered, only its reference changes."""
+        """Make `artifact` the baseline. If it is already registered, only its reference changes."""
         old = None if start_over else self._model
         if old is None:
             self.transaction.rows("DELETE FROM calibrators WHERE model = $1", self._name)
@@ -83,6 +83,13 @@ class Change:
             raise CalmonError(
                 f"calibrator {version} exists with other parameters; give a new version, or --replace to start over"
             )
+        # Recording a baseline must not undo a repair: it takes over only from another baseline.
+        promoted = old is not None and old.active is not old.baseline
+        if old and promoted and version not in old.artifacts:
+            raise CalmonError(
+                f"{old.active.calibrator_version} was promoted and is in service. Take the baseline from its traffic "
+                "with --from, or use --replace to drop it and start over"
+            )
         standing = old.standing if old else Standing(version, (Activation(version, self._now, "baseline"),))
         facts = {name: artifact.evidence[name] for name in ("prior", "tail_classes") if name in artifact.evidence}
         self._model = Model(
@@ -93,7 +100,7 @@ class Change:
             or replace(artifact, calibrator_version=version, created_at=iso(self._now)),
             reference,
         )
-        if self.model.active.calibrator_version != version:
+        if not promoted and self.model.active.calibrator_version != version:
             self._activate(Activation(version, self._now, "baseline", reason="A new baseline was recorded."))
         if old is None or old.baseline is not self.model.baseline:  # it stands in for each unknown logged version
             self._store.restate(self.transaction, Tallier(self.catalog, self._store.settings), self._name)

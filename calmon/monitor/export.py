@@ -46,19 +46,21 @@ def export_labelled(store: Store, name: str, start: int, end: int) -> bytes:
     return sink.getvalue().to_pybytes()
 
 
-def pack_sample(sample: Sample) -> bytes:
+def pack_sample(sample: Sample, period: str) -> bytes:
     """For a command that works on a window of a running daemon."""
     columns = {"logits": matrix_column(sample.logits), "label": sample.labels, "weight": sample.weights}
     table = pa.table(columns | {SEGMENT + field: names_column(column) for field, column in sample.segments.items()})
     sink = pa.BufferOutputStream()
-    pq.write_table(table.replace_schema_metadata({"sample": json.dumps([sample.classes, sample.rebuilt])}), sink)
+    pq.write_table(
+        table.replace_schema_metadata({"sample": json.dumps([sample.classes, sample.rebuilt, period])}), sink
+    )
     return sink.getvalue().to_pybytes()
 
 
-def unpack_sample(packed: bytes) -> Sample:
+def unpack_sample(packed: bytes) -> tuple[Sample, str]:
     table = pq.ParquetFile(pa.BufferReader(packed)).read()
-    classes, rebuilt = json.loads(table.schema.metadata[b"sample"])
+    classes, rebuilt, period = json.loads(table.schema.metadata[b"sample"])
     logits = numbers(whole(table["logits"]).flatten()).reshape(-1, len(classes)).astype(float)
     return Sample(
         tuple(classes), logits, numbers(table["label"]), numbers(table["weight"]), segment_columns(table), rebuilt
-    )
+    ), period

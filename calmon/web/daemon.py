@@ -97,7 +97,7 @@ class Daemon:
             except CalmonError as error:
                 self.config_problem = str(error)
                 log.error("the config was not reloaded, and the old one stays: %s", error)
-                raise
+                raise CalmonError(f"{error}. The old config stays in force") from None
             service.store.use_settings(TallySettings.of(config))
             service.loop.configure(config)
             self.config_problem, self._evaluated_version = None, -1

@@ -38,7 +38,10 @@ def body_chunk(body: bytes, encoding: str) -> Chunk:
         raise CalmonError("the only Content-Encoding taken is gzip")
     if len(body) > limits.BODY_BYTES or (len(body) > limits.BODY_RECORDS and body.count(b"\n") > limits.BODY_RECORDS):
         raise TooLargeError(f"a body is limited to {limits.BODY_BYTES:,} bytes and {limits.BODY_RECORDS:,} lines")
-    return document_chunk(body, "http") if json_shape(body) == "document" else Chunk.of_lines(body, "http")
+    shape = json_shape(body)
+    if not shape and (body.startswith(b"PAR1") or b"request_id" in body[:1000].partition(b"\n")[0]):
+        raise CalmonError("the body must be JSON Lines; load CSV and Parquet files with `calmon ingest`")
+    return document_chunk(body, "http") if shape == "document" else Chunk.of_lines(body, "http")
 
 
 class _Waiting(NamedTuple):

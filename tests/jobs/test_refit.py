@@ -126,7 +126,7 @@ def test_a_person_can_keep_control(rig, hold):
     if hold == "pin":
         monitor.call("POST", "/v1/pin")
     first, second = refitted(monitor, DRIFTED), monitor.loop.refit(MODEL, START + 73 * HOUR)
-    assert (first.outcome, second.outcome) == ("proposed", "kept")
+    assert [(run.outcome, run.calibrator_version) for run in (first, second)] == [("proposed", "calmon_v1")] * 2
     assert [row["status"] for row in monitor.call("GET", "/v1/calibrators")] == [
         "pinned" if hold == "pin" else "active",
         "proposed",

@@ -241,6 +241,8 @@ def test_a_reload_applies_and_a_faulty_one_keeps_the_old_rules(hook):
         eventually(lambda: hook.about("busy"))
         (STATE / "calmon.toml").write_text(config + rule.replace("requests", "requets"))
         assert "requets" in cli("reload", ok=False).stderr
+        (STATE / "calmon.toml").write_text("[")
+        assert cli_json("alerts")
         assert "calmon_config_reload_successful 0" in daemon.http.get("/metrics").text
         assert "busy" in [alert["rule"] for alert in daemon.get("/v1/alerts") if alert["state"] == "firing"]
         (STATE / "calmon.toml").write_text(config)

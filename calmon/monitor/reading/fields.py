@@ -39,7 +39,8 @@ class Extracted:
     def require(self, field: str, given: Array) -> None:
         self.verdicts.reject(
             ~given,
-            f"{self.fields.shown(field)} is missing; if it has another name, map it in [input.{self.fields.kind}]",
+            f"{self.fields.shown(field)} is missing; if it has another name, "
+            f"map it in [input.{self.fields.kind}] of the config that `calmon init` writes",
         )
 
     def check_number(self, field: str) -> None:

@@ -51,10 +51,25 @@ def read_sample(pattern: str, classes: Sequence[str] | None = None, config: Conf
             + f"it has {found}, but the {len(names)} classes are {', '.join(names)[:300]}"
         )
     labels, labelled = _labels(rows, names, pattern)
+    _check_order(names, logits.argmax(1), labels, pattern)
     segments = {field: column for field, column in segment_columns(rows).items() if list(column.names) != [NO_VALUE]}
     return Sample(names, lift_zeros(logits), labels, np.nan_to_num(numbers(rows["weight"]), nan=1), segments).take(
         labelled
     )
+
+
+def _check_order(classes: tuple[str, ...], predicted: Array, labels: Array, pattern: str) -> None:
+    """Classes that mostly take each other's predictions were listed in the wrong order."""
+    width = len(classes)
+    pairs, counts = np.unique(labels[labels >= 0] * width + predicted[labels >= 0], return_counts=True)
+    totals = np.bincount(pairs // width, counts, width)[pairs // width]
+    usual = dict(divmod(pair, width) for pair in pairs[(counts > 0.6 * totals) & (counts >= 10)].tolist())
+    moved = {true: said for true, said in usual.items() if true != said}
+    while stray := [true for true, said in moved.items() if said not in moved]:
+        moved = {true: said for true, said in moved.items() if true not in stray}
+    if moved:
+        swaps = "; ".join(f"{classes[true]} is predicted as {classes[said]}" for true, said in list(moved.items())[:5])
+        raise CalmonError(f"{pattern}: the classes seem to be in another order than the scores, since mostly {swaps}")
 
 
 def _own_classes(rows: pa.Table) -> tuple[str, ...]:

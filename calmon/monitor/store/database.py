@@ -132,6 +132,9 @@ class Database:
 
 def check_format(path: Path) -> None:
     """Refuse, without writing to it, a file that this release cannot read."""
+    with path.open("rb") as file:  # given a CSV or Parquet file, DuckDB would make a database of it
+        if file.read(12)[8:] != b"DUCK":
+            raise CalmonError(f"{path} is not a calmon database")
     try:
         with duckdb.connect(path, read_only=True, config=SETTINGS) as connection:
             (version,) = connection.execute("SELECT body::INT FROM documents WHERE name = 'format'").fetchall()[0]

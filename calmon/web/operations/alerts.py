@@ -7,6 +7,7 @@ import msgspec
 from calmon.alerts.rules.table import NOTICES
 from calmon.errors import CalmonError, NotFoundError
 from calmon.schemas.alerts import Alert, Matcher, Silence
+from calmon.schemas.config import CLASS_FIELD
 from calmon.schemas.times import iso, parse_duration
 from calmon.web.operations.operation import Limit, operation
 from calmon.web.service import Service
@@ -48,6 +49,10 @@ def add_silence(service: Service, now: float, duration: str, match: Matcher, com
     """Hold back notifications for the matching alerts, for a `duration` such as `12h`."""
     for name in set(match.rules) - {*(rule.name for rule in service.loop.rules), *NOTICES}:
         raise CalmonError(f"there is no rule named {name!r}")
+    for name in match.segment.keys() - {*service.config.slicings, CLASS_FIELD}:
+        raise CalmonError(f"there is no segment field {name!r}")
+    if "*" not in match.model_version:
+        service.model_name(match.model_version)
     return service.loop.book.add_silence(match, parse_duration(duration), comment, now)
 
 

@@ -13,6 +13,7 @@ from calmon.monitor.reading.parsed import Parsed
 from calmon.monitor.reading.parser import Parser
 from calmon.monitor.store import quarantine
 from calmon.schemas.records import Counts
+from calmon.schemas.times import HOUR, iso
 from calmon.web.operations.operation import Limit, Time, operation
 from calmon.web.service import Service, hours_between
 from calmon.web.status import status_of
@@ -110,11 +111,19 @@ def sample(
     from calmon.monitor.export import pack_sample
 
     name = service.model_name(model_version)
-    edges = service.window(name, start, end, 24 * service.config.refit.window_days)
+    # By default recent traffic, since older days would blur a drift: the shortest span that has labels enough.
+    settings, hours = service.config.refit, service.config.refit.hold_hours
+    edges = service.window(name, start, end, hours)
+    while not start and hours < 24 * settings.window_days and _labels(service, name, edges) < 5 * settings.min_labels:
+        edges = service.window(name, start, end, hours := min(2 * hours, 24 * settings.window_days))
     window = labelled_window(service.store.history, service.store.tallier, name, edges)
     if not len(window.sample):
         raise CalmonError(f"{name} has no labelled request with usable scores in that range")
-    return pack_sample(window.sample)
+    return pack_sample(window.sample, f"{iso(edges[0] * HOUR)} to {iso(edges[1] * HOUR)}")
+
+
+def _labels(service: Service, name: str, edges: tuple[int, int]) -> float:
+    return service.store.history.cube(name, [], edges, flat=True).overall.labels.sum()
 
 
 @operation("POST", "/local/backup")
