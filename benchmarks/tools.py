@@ -134,7 +134,7 @@ class Stamped:
         self.requests = hours * per_hour
         self.events = self.requests + sum(len(tables[self._is_drifted(hour)][1]) for hour in range(hours))
         self._blocks = [[b"\n".join(lines_of(table)) + b"\n" for table in pair] for pair in tables]
-        self._spare = tables[0][0]["request_id"]
+        self._ids = [pair[0]["request_id"].to_pylist() for pair in tables]
 
     def _is_drifted(self, hour):
         return hour >= self.hours - self.drifted
@@ -150,14 +150,11 @@ class Stamped:
     def late_labels(self, count):
         """Labels for requests from all the hours."""
         rng = np.random.default_rng(0)
-        ids, hours = (
-            self._spare.take(rng.integers(0, len(self._spare), count)).to_pylist(),
-            rng.integers(0, self.hours, count).tolist(),
+        picks = zip(
+            rng.integers(0, self.hours, count).tolist(), rng.integers(0, len(self._ids[0]), count).tolist(), strict=True
         )
-        return "".join(
-            f'{{"request_id":"{hour:04x}{key[4:]}","resolved_intent":"faq"}}\n'
-            for key, hour in zip(ids, hours, strict=True)
-        ).encode()
+        ids = (f"{hour:04x}{self._ids[self._is_drifted(hour)][row][4:]}" for hour, row in picks)
+        return "".join(f'{{"request_id":"{each}","resolved_intent":"faq"}}\n' for each in ids).encode()
 
     def write_labels(self, folder):
         with open(folder / "feedback.jsonl", "wb") as file:

@@ -124,7 +124,7 @@ def backtest(
         tempfile.TemporaryDirectory(prefix="calmon-") as scratch,
         Backtest(Path(scratch), setup.catalog.models, setup.settings, setup.config) as run,
     ):
-        reading.run(setup, lambda batches: run.add(batches, time.time()))
+        reading.run(setup._replace(stored=0), lambda batches: run.add(batches, time.time()))
         reading.explain()
         reading.finish()
         if reading.survey and not reading.survey.models & setup.catalog.models.keys():

@@ -29,6 +29,8 @@ class Setup(NamedTuple):
     config: Config
     catalog: "Catalog"
     settings: "TallySettings"
+    stored: int = 0
+    """How many requests the store holds."""
 
 
 class Local:
@@ -146,11 +148,11 @@ class Place:
         with self.opened(read_only=True) as monitor:
             found = monitor.call("GET", "/local/setup", {})
         catalog = Catalog(msgspec.convert(found["models"], dict[str, Model]))
+        own = Setup(self.config, catalog, TallySettings.of(self.config), found["stored"])
         if self.config_path:
-            return Setup(self.config, catalog, TallySettings.of(self.config))
-        return Setup(
-            msgspec.convert(found["config"], Config), catalog, msgspec.convert(found["settings"], TallySettings)
-        )
+            return own
+        config, settings = msgspec.convert((found["config"], found["settings"]), tuple[Config, TallySettings])
+        return own._replace(config=config, settings=settings)
 
     def _lock_or_find_owner(self) -> Owner | None:
         deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -57,7 +57,9 @@ class Reading:
             storing = pool.submit(lambda: None)
             for stream, paths in self.paths.items():
                 chunks = self._chunks(stream, paths, setup, bar.update)
-                for batch in batched(parse_ahead(chunks, stream, setup.config, setup.catalog, time.time())):
+                for batch in batched(
+                    parse_ahead(chunks, stream, setup.config, setup.catalog, time.time()), setup.stored
+                ):
                     storing.result()
                     storing = pool.submit(store, stream, batch)
             storing.result()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import msgspec
 import numpy as np
 import pytest
@@ -164,3 +166,8 @@ def test_a_damaged_or_newer_artifact_is_refused(change, message):
     assert msgspec.json.decode(dump_artifact(artifact))["parameters"] == {"kind": "temperature", "temperature": 1.5}
     with pytest.raises(CalmonError, match=message):
         load_artifact(change(dump_artifact(artifact).decode()).encode())
+
+
+def test_an_artifact_of_format_1_still_opens():
+    artifact = load_artifact((Path(__file__).parent / "artifact-format-1.json").read_bytes())
+    assert (artifact.temperature, artifact.classes, artifact.policy.threshold) == (1.5, ("a", "b"), 0.8)

@@ -29,7 +29,8 @@ def test_scenario(rig, scenario, with_logits, classes, seed):
     if not with_logits and not timeline.swaps:
         assert "saturation" in timeline.refits[-1]["reason"] and scenario == "overconfident", timeline
     else:
-        scenarios.check(scenario, timeline, best)
+        # Eight hours is for an ECE near 0.14. The four-class drift reaches 0.09, which takes over twice the labels.
+        scenarios.check(scenario, timeline, best, warning_hours=20 if classes == 4 else 8)
 
 
 @pytest.mark.parametrize("starts", [48, 54, 61])

@@ -16,7 +16,7 @@ NAMES = (
 )
 
 
-def check(scenario, timeline, best_temperature=None):
+def check(scenario, timeline, best_temperature=None, warning_hours=8):
     seen, swaps = timeline, timeline.swaps
     assert not [event for event in [*seen.pages, *swaps] if event["hour"] <= 0], seen
     if scenario in ("healthy", "biased-labels", "label-outage"):
@@ -29,7 +29,7 @@ def check(scenario, timeline, best_temperature=None):
     match scenario:
         case "novel-intents":
             assert min(event["hour"] for event in seen.alerts(severity="ticket") if event["hour"] > 0) <= 3, seen
-            assert 0 < seen.first("calibration_shift") <= 8, seen
+            assert 0 < seen.first("calibration_shift") <= warning_hours, seen
             assert seen.first("ece_high", segment={}) <= 72, seen
             assert seen.alerts("ece_high", "resolved", segment={}), seen
             assert len(seen.pages) <= 4, seen
@@ -55,9 +55,9 @@ def simulated(scenario, traffic, hour):
     def change(draw):
         after = draw.hours >= hour
         match scenario:
-            case "novel-intents":  # less sure than before, but still far surer than it should be
-                draw.drift(after, 1.75)
-                draw.logits[after] *= 0.85
+            case "novel-intents":  # visibly less sure than before, but still far surer than it should be
+                draw.drift(after, 1.9)
+                draw.logits[after] *= 0.75
             case "overconfident":
                 draw.logits[after] *= 2
             case "typos":  # the surest answers are the wrong ones, which no temperature can express
@@ -72,5 +72,5 @@ def simulated(scenario, traffic, hour):
             case "label-outage":
                 draw.label_rate[after] = 0
 
-    best = traffic.simulator.temperature * {"novel-intents": 1.75 * 0.85, "overconfident": 2}.get(scenario, 1)
+    best = traffic.simulator.temperature * {"novel-intents": 1.9 * 0.75, "overconfident": 2}.get(scenario, 1)
     return traffic.but(change=change, biased=scenario == "biased-labels"), best

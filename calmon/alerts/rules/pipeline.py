@@ -61,8 +61,10 @@ def traffic_missing(context: Context, rule: Rule) -> Iterator[Finding]:
 
 def labels_missing(context: Context, rule: Rule) -> Iterator[Finding]:
     arrivals = context.moment.arrivals
-    if silence := _silence(context, arrivals.labels):
-        finding = _judge_silence(rule, silence, "labels")
+    # Stragglers go on arriving for hours after labelling has stopped.
+    trickle = np.median(arrivals.labels[arrivals.labels > 0]) / 20 if arrivals.labels.any() else 0
+    if silence := _silence(context, arrivals.labels > trickle):
+        finding = _judge_silence(rule, silence, "labels, or only stragglers,")
         if finding.verdict is Verdict.BREACH and not arrivals.requests[-int(silence.hours) :].any():
             finding.verdict = Verdict.UNKNOWN  # nothing was asked, so nothing is there to label
         yield finding

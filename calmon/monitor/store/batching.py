@@ -22,13 +22,14 @@ def hour_ranges(sizes: Sequence[tuple[int, int]], most: int, contiguous: bool = 
         yield start, end
 
 
-def batched(parsed: Iterable[Parsed]) -> Iterator[list[Parsed]]:
-    """Group chunks into transactions: large, since each scans the stored keys once, yet bounded in memory."""
+def batched(parsed: Iterable[Parsed], stored: int = 0) -> Iterator[list[Parsed]]:
+    """Group chunks into transactions. Each scans the `stored` requests' keys once, so they grow with the store."""
     batch: list[Parsed] = []
     size = 0
     for item in parsed:
         batch.append(item)
-        if (size := size + item.size) >= BATCH_BYTES:
+        if (size := size + item.size) >= min(max(BATCH_BYTES, 2 * stored), 2.5 * BATCH_BYTES):
+            stored += sum(len(each.rows) for each in batch if each.kind == "inference")
             yield batch
             batch, size = [], 0
     if batch:

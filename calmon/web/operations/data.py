@@ -96,7 +96,13 @@ def ingest(service: Service, now: float, batches: list[bytes]) -> dict[str, Coun
 def setup(service: Service, now: float) -> dict[str, Any]:
     """What a command needs to parse and to backtest as the daemon would."""
     config = msgspec.structs.replace(service.config, receivers={}, routes=[])
-    return {"config": config, "settings": service.store.settings, "models": service.store.catalog.models}
+    ((stored,),) = service.store.database.rows("SELECT count(*) FROM requests")
+    return {
+        "stored": stored,
+        "config": config,
+        "settings": service.store.settings,
+        "models": service.store.catalog.models,
+    }
 
 
 @operation("GET", "/local/unmatched")
