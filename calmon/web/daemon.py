@@ -50,7 +50,7 @@ class Daemon:
 
             connection(service.config.kafka)
             self.kafka = KafkaSource(service.config.kafka, service.store.database, service.inbox, self.parse, clock)
-        service.runtime, service.reload = self.runtime, self.reload
+        service.runtime, service.reload, service.store.in_daemon = self.runtime, self.reload, True
         service.loop.book.queued.append(self._wake_couriers)
 
     def start(self) -> None:

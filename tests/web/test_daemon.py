@@ -83,6 +83,21 @@ def test_what_was_acknowledged_survives_kill_9():
     assert cli_json("hourly")[0]["requests"] == 10
 
 
+@pytest.mark.parametrize("by_http", [False, True])
+def test_it_purges_old_rows_but_not_while_they_are_being_sent(by_http):
+    lines = lines_of(Traffic(72, 20).tables()[0])
+    daemon = Daemon(STATE, "retention_days = 1")
+    if by_http:
+        with daemon:
+            daemon.post("inferences", lines[1:])
+    else:
+        cli("ingest", "--inference", "-", stdin=b"\n".join(lines[1:]))
+    with daemon:
+        eventually(lambda: 'component="upkeep"' in daemon.http.get("/metrics").text)
+        daemon.post("inferences", lines[:1])
+        assert daemon.get("/v1/status")["streams"]["inference"]["too_late"] == (not by_http)
+
+
 def test_each_of_many_senders_gets_its_own_answer(idle):
     def post(i):
         body = b"\n".join([line(f"{i}-{j}") for j in range(i % 3)] + [b"junk"] * (i % 2))

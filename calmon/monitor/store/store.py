@@ -35,8 +35,7 @@ class Store:
         self.vocabulary = Vocabulary(self.database)
         self.version = 0
         """Goes up whenever the sums change."""
-        self.backfilled_at = 0.0
-        """When requests from over a day ago last arrived."""
+        self.in_daemon = False
         self._stamp_lock, self._last_stamp = threading.Lock(), 0
         self.load()
 
@@ -51,6 +50,11 @@ class Store:
     @property
     def tallier(self) -> Tallier:
         return Tallier(self.catalog, self.settings)
+
+    @property
+    def backfilled_at(self) -> float:
+        """When a daemon was last sent requests from over a day ago."""
+        return self.database.get("backfilled_at", float, 0.0)
 
     def apply(
         self,
@@ -158,8 +162,8 @@ class Store:
         sent, rows = len(rows), self._still_open(transaction, rows)
         if not len(rows):
             return Counts(too_late=sent)
-        if numbers(rows["time"]).min() < (hour_of(join.now) - 24) * HOUR_MS:
-            self.backfilled_at = join.now
+        if self.in_daemon and numbers(rows["time"]).min() < (hour_of(join.now) - 24) * HOUR_MS:
+            transaction.put("backfilled_at", join.now)
         if self.database.make_room(width := int(lengths_of(rows["logits"]).max())):
             transaction.put("widest", width)
         classes = {name for model in self.catalog.models.values() for name in model.classes}
