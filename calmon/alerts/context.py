@@ -30,15 +30,6 @@ def ladder(hours: int) -> tuple[int, ...]:
     return (*(span for span in _LADDER if span < hours), hours)
 
 
-def labelled_until(requests: Array, labels: Array) -> int:
-    """How many of these hours to judge: trailing ones whose labels have mostly not come yet are left out."""
-    usual = ratio(labels.sum(), requests.sum(), 0)
-    arrived = np.flatnonzero((labels > 0) & (labels >= usual * requests / 4))
-    if not len(arrived) or not requests[-12:].any():
-        return len(labels)
-    return max(int(arrived[-1]) + 1, len(labels) - LABEL_PATIENCE_HOURS)
-
-
 @dataclass(frozen=True)
 class Moment:
     """What all model versions share. `alerts` is updated as each rule is evaluated."""
@@ -122,13 +113,23 @@ class Context:
         steps = [step for step in self.model.standing.activations if step.version == self.serving] if self.model else []
         return hour_of(steps[-1].time) if len(steps) > 1 else 0
 
+    def labelled_until(self, served: Served = ALL_TRAFFIC) -> int:
+        """Where label-based windows end: before the trailing hours whose labels have mostly not come yet.
+
+        They never move back into a backlog of labels that is still arriving, where a past incident would look current.
+        """
+        requests, labels = self.traffic(served)
+        arrived = np.flatnonzero((labels > 0) & (labels >= ratio(labels.sum(), requests.sum(), 0) * requests / 4))
+        if not len(arrived) or not requests[-12:].any():
+            return self.moment.end
+        late = LOOKBACK_HOURS - 1 - int(arrived[-1])
+        if late > _LATE_HOURS and self.moment.arrivals.labels[-2:].sum() > 6 * self.moment.timeline.labels.sum(0).max():
+            return self.moment.end
+        return self.moment.end - min(late, LABEL_PATIENCE_HOURS)
+
     @cached_property
     def labelled_end(self) -> int:
-        """Where label-based windows end. They never move back into a backlog of labels that is still arriving."""
-        until = labelled_until(*self.traffic(self.served))
-        usual = self.moment.timeline.labels.sum(0).max(initial=0)
-        catching_up = until < LOOKBACK_HOURS - _LATE_HOURS and self.moment.arrivals.labels[-2:].sum() > 6 * usual
-        return self.moment.end - (0 if catching_up else LOOKBACK_HOURS - until)
+        return self.labelled_until(self.served)
 
     @cached_property
     def hours_served(self) -> float:

@@ -103,7 +103,7 @@ def watch(loop: Loop, emit: Callable[[Event], object]) -> None:
         emit({"time": run.time, "type": "refit"} | _without(run, ("dry_run", "candidates", "incidents")))
 
     loop.book.listeners.append(alerted)
-    loop.run_listeners.append(refitted)
+    loop.runs.listeners.append(refitted)
 
 
 def _without(record: msgspec.Struct, names: Iterable[str]) -> Event:

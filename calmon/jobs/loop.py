@@ -1,35 +1,27 @@
 """The closed loop over one store. The daemon, the CLI, the backtest and the demo all drive this, and hand it `now`."""
 
-import logging
 import threading
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-
-import msgspec
 
 from calmon.alerts.book import AlertBook
 from calmon.alerts.context import Context, Moment
 from calmon.alerts.engine import Evaluation, judged_models
-from calmon.alerts.rules.pipeline import DRIFT_RULES
 from calmon.alerts.rules.rule import Verdict
 from calmon.alerts.rules.table import RULES, configured_rules
-from calmon.calibration.fitting import SEGMENT_METHOD
 from calmon.errors import NotFoundError
 from calmon.jobs.probation import Probation
 from calmon.jobs.recalibrate import Plan, plan
 from calmon.jobs.registry import Registry
+from calmon.jobs.runs import RunLog
+from calmon.jobs.triggers import asking_alerts, trigger_for, wanted_methods
 from calmon.monitor.history import History
 from calmon.monitor.store.database import Transaction
 from calmon.monitor.store.store import Store
 from calmon.schemas.alerts import Alert
-from calmon.schemas.config import CLASS_FIELD, GROUP_FIELD, Config
+from calmon.schemas.config import Config
 from calmon.schemas.runs import Run
-from calmon.schemas.times import DAY, HOUR, hour_after, iso, parse_time
-
-log = logging.getLogger(__name__)
-
-RETRY_HOURS = 6
+from calmon.schemas.times import HOUR, hour_after, iso
 
 
 class Loop:
@@ -41,10 +33,10 @@ class Loop:
         self.configure(config)
         self.book = AlertBook(store.database)
         self.registry = Registry(store, folder, self._announce)
+        self.runs = RunLog(store.database)
         self.load()
-        self.run_listeners: list[Callable[[Run], object]] = []
         self.evaluated_at = 0.0
-        self._judged: list[str] = []
+        self._evaluated: Moment | None = None
         self._labels_at_refit: dict[str, float] = {}
         self._probation, self._evaluating, self._refitting = Probation(), threading.RLock(), threading.Lock()
 
@@ -52,8 +44,7 @@ class Loop:
         """Read all that is kept in memory."""
         self.book.load()
         self.registry.publish()
-        latest = self.store.database.rows("SELECT model, arg_max(body, id) FROM runs GROUP BY model")
-        self.latest_runs = {name: msgspec.json.decode(body, type=Run) for name, body in latest}
+        self.runs.load()
 
     def configure(self, config: Config) -> None:
         """If the new rules are faulty, this raises and the old ones stay."""
@@ -61,7 +52,7 @@ class Loop:
         self.url = (config.server.public_url or f"http://{config.server.listen}").rstrip("/")
 
     def moment(self, now: float) -> Moment:
-        return Moment(now, self.config, self.history, self.store.catalog, self.book.alerts, self.latest_runs)
+        return Moment(now, self.config, self.history, self.store.catalog, self.book.alerts, self.runs.latest)
 
     def tick(self, now: float) -> None:
         """All that is due, in order."""
@@ -72,19 +63,10 @@ class Loop:
         """Roll back a calibrator that failed its probation, then run the rules."""
         with self._evaluating:
             moment = self.moment(now)
-            for name in moment.catalog.models.keys() - moment.catalog.retired:
-                if reason := self._probation.failure(Context(moment, name), self.store.tallier):
-                    with self.registry.change(name, now) as change:
-                        if change.model.standing == moment.catalog.models[name].standing:
-                            change.roll_back(reason, automatic=True)
-            alerts = dict(self.book.alerts)
-            moment = moment.with_state(self.store.catalog, alerts)
-            evaluation = Evaluation(moment, alerts, self.url)
-            evaluation.run(self.rules)
-            self.book.record(alerts, evaluation.changes, self.config, now, always_store=not self._replayed)
-            self._judged = judged_models(moment)
-            for rule, error in evaluation.failures:
-                raise RuntimeError(f"the rule {rule} failed: {error}") from error
+            try:
+                self._end_probations(moment)
+            finally:
+                self._run_rules(moment)
             self.evaluated_at = now
 
     def tidy(self, now: float) -> None:
@@ -106,27 +88,17 @@ class Loop:
             self.book.record(alerts, evaluation.changes, self.config, now)
             return alerts[key]
 
-    def due(self, name: str, now: float) -> str | None:
-        """Why a refit should run now. It goes by the stored runs, so one that was missed while down is made up."""
-        last, asking = self.latest_runs.get(name), self._asking(name)
-        age = now - parse_time(last.time) if last else DAY
-        drift = [alert for alert in asking if alert.rule in DRIFT_RULES and not alert.segment]
-        for alert in asking:
-            if not last or alert.incident not in last.incidents:
-                return alert.rule
-        if last and last.outcome == "kept" and drift:
-            # A backfill can bring days of labels in a minute.
-            labels = Context(self.moment(now), name).traffic()[1].sum()
-            if age >= RETRY_HOURS * HOUR or labels > 1.25 * self._labels_at_refit.get(name, labels):
-                return drift[0].rule
-        if last and last.retry_at and iso(now) >= last.retry_at:
-            return "retry"
-        return "daily" if age >= DAY else None
-
     def refit_due(self, now: float) -> None:
+        """Refit each model version that has recent traffic and a reason to."""
+        if not (moment := self._evaluated):  # it runs after the rules
+            return
         ran = False
-        for name in self._judged:
-            if (trigger := self.due(name, now)) and Context(self.moment(now), name).traffic()[0][-48:].any():
+        for name in judged_models(moment):
+            requests, labels = Context(moment, name).traffic()
+            more_labels = labels.sum() > 1.25 * self._labels_at_refit.get(name, labels.sum())
+            asking = asking_alerts(self.book.alerts.values(), self.rules, name)
+            trigger = trigger_for(asking, self.runs.latest.get(name), now, more_labels)
+            if trigger and requests[-48:].any() and name not in self.store.catalog.retired:
                 ran = bool(self.refit(name, now, trigger))
         if ran:
             self.evaluate(now)
@@ -134,7 +106,8 @@ class Loop:
     def refit(self, name: str, now: float, trigger: str = "manual", dry_run: bool = False) -> Run:
         """The window ends at the newest request, so that old logs can be refitted too."""
         with self._refitting:
-            asking = self._asking(name)  # first, so that the data is no older than these alerts
+            # First, so that the data is no older than these alerts.
+            asking = asking_alerts(self.book.alerts.values(), self.rules, name)
             span = None if self._replayed else self.store.history.span(name)
             stale = span is not None and span[1] < hour_after(now) - 12
             moment = self.moment(span[1] * HOUR if span and stale else now)
@@ -150,24 +123,35 @@ class Loop:
                 incidents=[a.incident for a in asking],
                 dry_run=dry_run,
             )
-            planned = plan(context, tallier, run, firing, high.limit, self._wanted_methods(asking), now)
+            planned = plan(context, tallier, run, firing, high.limit, wanted_methods(asking, self.rules), now)
             if not dry_run:
                 self._carry_out(planned, now)
                 self._labels_at_refit[name] = context.traffic()[1].sum()
             return run
 
-    def runs(self, name: str | None = None, limit: int = 50) -> list[Run]:
-        statement = "SELECT body FROM runs WHERE $1::VARCHAR IS NULL OR model = $1 ORDER BY id DESC LIMIT $2"
-        return [msgspec.json.decode(body, type=Run) for (body,) in self.store.database.rows(statement, name, limit)][
-            ::-1
-        ]
+    def _end_probations(self, moment: Moment) -> None:
+        for name in moment.catalog.models.keys() - moment.catalog.retired:
+            if reason := self._probation.failure(Context(moment, name), self.store.tallier):
+                with self.registry.change(name, moment.now) as change:
+                    if change.model.standing == moment.catalog.models[name].standing:
+                        change.roll_back(reason, automatic=True)
+
+    def _run_rules(self, moment: Moment) -> None:
+        alerts = dict(self.book.alerts)
+        moment = moment.with_state(self.store.catalog, alerts)
+        evaluation = Evaluation(moment, alerts, self.url)
+        evaluation.run(self.rules)
+        self.book.record(alerts, evaluation.changes, self.config, moment.now, always_store=not self._replayed)
+        self._evaluated = moment
+        for rule, error in evaluation.failures:
+            raise RuntimeError(f"the rule {rule} failed: {error}") from error
 
     def _carry_out(self, planned: Plan, now: float) -> None:
         """The run, its calibrators, the pointer and the notices commit as one."""
         run, name = planned.run, planned.run.model_version
         if not (planned.promotion or planned.proposals):
             with self.store.database.write() as transaction:
-                self._record(transaction, run, now)
+                self.runs.record(transaction, run, now)
             return
         with self.registry.change(name, now) as change:
             for proposal in planned.proposals:
@@ -185,38 +169,8 @@ class Loop:
             elif planned.promotion:
                 run.calibrator_version = change.add(*planned.promotion)
                 change.promote(run.calibrator_version, run.reason, automatic=True)
-            self._record(change.transaction, run, now)
-
-    def _record(self, transaction: Transaction, run: Run, now: float) -> None:
-        def recorded() -> None:
-            self.latest_runs = {**self.latest_runs, run.model_version: run}
-            log.info("refit of %s (%s): %s. %s", run.model_version, run.trigger, run.outcome, run.reason)
-            for listener in self.run_listeners:
-                listener(run)
-
-        transaction.rows(
-            "INSERT INTO runs (model, time, body) VALUES ($1, $2, $3)",
-            run.model_version,
-            now,
-            msgspec.json.encode(run).decode(),
-        )
-        transaction.callbacks.insert(0, recorded)
+            self.runs.record(change.transaction, run, now)
 
     def _announce(self, transaction: Transaction, notice: Alert, now: float) -> None:
         notice.dashboard_url = self.url + notice.dashboard_url
         self.book.announce(transaction, notice, self.config, now)
-
-    def _asking(self, name: str) -> list[Alert]:
-        rules = {rule.name for rule in self.rules if rule.refits or rule.proposes}
-        return [
-            a for a in self.book.alerts.values() if a.state == "firing" and a.model_version == name and a.rule in rules
-        ]
-
-    def _wanted_methods(self, asking: list[Alert]) -> set[str]:
-        proposes, methods = {rule.name: rule.proposes for rule in self.rules}, set()
-        for alert in asking:
-            for field in alert.segment:
-                methods.add("class_temperature" if field in (CLASS_FIELD, GROUP_FIELD) else SEGMENT_METHOD + field)
-            if not alert.segment and (method := proposes[alert.rule]):
-                methods.add(method)
-        return methods

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from calmon.alerts.context import LOOKBACK_HOURS, Context, labelled_until
+from calmon.alerts.context import LOOKBACK_HOURS, Context
 from calmon.calibration.assess import Assessment
 from calmon.calibration.estimates import MAX_UNLABELLED
 from calmon.calibration.fitting import cross_predict, fit
@@ -58,15 +58,14 @@ def plan(
         run.reason = "There is no baseline; record one with `calmon baseline`."
         return Plan(run)
     run.incumbent = model.active.calibrator_version
-    requests, labels = context.traffic()
-    until, window_hours = labelled_until(requests, labels), 24 * settings.window_days
-    end = context.moment.end - LOOKBACK_HOURS + until
+    end, window_hours = context.labelled_until(), 24 * settings.window_days
+    labels = context.traffic()[1][: LOOKBACK_HOURS - context.moment.end + end]
     lengths = [
         hours
         for hours in (settings.hold_hours * 2**i for i in range(4))
         if hours <= max(window_hours * 0.6, settings.hold_hours)
     ]
-    recent = next((hours for hours in lengths if labels[:until][-hours:].sum() >= settings.min_labels), lengths[-1])
+    recent = next((hours for hours in lengths if labels[-hours:].sum() >= settings.min_labels), lengths[-1])
     window = labelled_window(context.moment.history, tallier, context.name, [end - window_hours, end - recent, end])
     run.window_start, run.window_end = iso((end - window_hours) * HOUR), iso(end * HOUR)
     run.labels, run.held_out_labels = (

@@ -125,7 +125,7 @@ class _Exporter(Collector):
         for name, model in loop.store.catalog.models.items():
             yield "calmon_temperature", (name,), model.active.temperature
             yield "calmon_calibrator_info", (name, model.active.calibrator_version, model.active.method), 1
-            if run := loop.latest_runs.get(name):
+            if run := loop.runs.latest.get(name):
                 yield "calmon_last_refit_timestamp_seconds", (name,), parse_time(run.time)
 
     def _stored(self) -> Iterator[Point]:

@@ -61,7 +61,7 @@ def _models(loop: Loop, now: float) -> list[dict[str, Any]]:
     catalog, traffic = loop.store.catalog, {row[0]: row[1:] for row in loop.store.database.rows(statement)}
     recent, result = loop.store.history.timeline(hour_of(now) - 1, hour_of(now) + 1), []
     for name in dict.fromkeys([*catalog.models, *sorted(traffic, key=lambda name: -traffic[name][0])[:100]]):
-        model, run = catalog.models.get(name), loop.latest_runs.get(name)
+        model, run = catalog.models.get(name), loop.runs.latest.get(name)
         requests, labels, newest = traffic.get(name, (0, 0, None))
         served = {logged: hours.sum() for (owner, logged), hours in zip(*recent[:2], strict=True) if owner == name}
         active = model.active.calibrator_version if model else None

@@ -55,6 +55,7 @@ def test_a_backfill_of_labels_is_not_judged_half_way(rig):
     for start in range(0, len(feedback), 3000):
         monitor.add("feedback", feedback[start : start + 3000], now - 60)
         monitor.loop.evaluate(now)
+        assert monitor.loop.refit(MODEL, now).outcome == "kept"
     assert state(monitor) == "ok" and not [event for event in monitor.loop.book.events() if event.severity == "page"]
 
 

@@ -12,7 +12,7 @@ from calmon.calibration.assess import Assessment
 from calmon.calibration.fitting import predict
 from calmon.errors import CalmonError, UnavailableError
 from calmon.jobs.baseline import baseline_of
-from calmon.jobs.loop import Loop
+from calmon.jobs.runs import RunLog
 from calmon.schemas.artifact import Temperature, active_path
 from tests.support.scorers import binary_scorer, binary_tables
 from tests.support.traffic import CALIBRATOR, HOUR, MODEL, START, Traffic, drift_from, simulator_of
@@ -35,7 +35,7 @@ def test_two_days_of_drift_outweigh_twelve_old_ones(rig):
         run.after.coverage, abs=0.02
     )
     monitor.restart()
-    assert monitor.loop.runs() == [run]
+    assert monitor.loop.runs.recent() == [run]
 
 
 def test_biased_labels_do_not_bias_the_fit(rig):
@@ -117,7 +117,7 @@ def test_a_fit_at_its_bound_is_never_promoted(rig):
 
 def test_a_dry_run_changes_nothing(rig):
     assert refitted(monitor := rig(), DRIFTED, dry_run=True).outcome == "promoted"
-    assert not monitor.loop.runs() and list(monitor.store.catalog.model(MODEL).artifacts) == [CALIBRATOR]
+    assert not monitor.loop.runs.recent() and list(monitor.store.catalog.model(MODEL).artifacts) == [CALIBRATOR]
 
 
 @pytest.mark.parametrize("hold", ["auto_promote", "pin"])
@@ -148,7 +148,7 @@ def test_a_promotion_is_all_or_nothing(rig, monkeypatch):
     monitor = rig().baseline(DRIFTED)
     published = active_path(monitor.folder.path, MODEL)
     with monkeypatch.context() as patch, pytest.raises(UnavailableError):
-        patch.setattr(Loop, "_record", crash)
+        patch.setattr(RunLog, "record", crash)
         refitted(monitor, DRIFTED)
     before = published.read_bytes()
     monitor.restart()
@@ -166,7 +166,7 @@ def test_a_missed_daily_run_is_made_up_once(rig):
     end = monitor.send(Traffic(72, 100, start=end))
     monitor.restart()
     monitor.loop.tick(end), monitor.loop.tick(end + 60)
-    assert [(run.trigger, run.time) for run in monitor.loop.runs()] == [
+    assert [(run.trigger, run.time) for run in monitor.loop.runs.recent()] == [
         ("daily", "2025-01-02T00:00:00Z"),
         ("daily", "2025-01-05T00:00:00Z"),
     ]
@@ -216,7 +216,7 @@ def binary_rig(rig, trained_on, validation_rates, rates):
 
 def test_a_rebalanced_binary_scorer_is_diagnosed_and_the_proposal_repairs_it(rig):
     monitor = binary_rig(rig, 0.5, {"all": 0.5}, {"all": 0.08})
-    (run,), model = monitor.loop.runs(), monitor.store.catalog.model(MODEL)
+    (run,), model = monitor.loop.runs.recent(), monitor.store.catalog.model(MODEL)
     assert (run.outcome, run.diagnosis) == ("escalated", "base_rate") and monitor.firing() >= {
         "base_rate_shift",
         "retrain_needed",

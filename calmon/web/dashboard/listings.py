@@ -67,7 +67,7 @@ def segments_view(scope: Scope) -> dict[str, Any]:
 
 def calibrators_view(scope: Scope) -> dict[str, Any]:
     rows = list(calibrator_rows(scope.model))[::-1] if scope.model else []
-    return {"calibrators": rows, "runs": scope.loop.runs(scope.name, ROWS_SHOWN)[::-1]}
+    return {"calibrators": rows, "runs": scope.loop.runs.recent(scope.name, ROWS_SHOWN)[::-1]}
 
 
 def health_view(scope: Scope) -> dict[str, Any]:

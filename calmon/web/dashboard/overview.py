@@ -29,7 +29,7 @@ def overview(scope: Scope) -> dict[str, Any]:
         "pending": [alert for alert in shown if alert.state == "pending"],
         "judged": bool(high and high.state != "too_little_data"),
         "silenced": {alert.key for alert in shown if loop.book.silenced(alert, scope.now)},
-        "run": loop.latest_runs.get(scope.name),
+        "run": loop.runs.latest.get(scope.name),
         "swap": model.standing.activations[-1] if model and len(model.standing.activations) > 1 else None,
         "events": scope.events[::-1][:40],
         "charts": [],

@@ -85,7 +85,7 @@ def refit(service: Service, now: float, model_version: str | None = None, dry_ru
 @operation("GET", "/v1/runs")
 def runs(service: Service, now: float, model_version: str | None = None, limit: Limit = 50) -> list[Run]:
     """The latest runs of the refit job, oldest first."""
-    return service.loop.runs(model_version, limit)
+    return service.loop.runs.recent(model_version, limit)
 
 
 @operation("POST", "/local/baseline")
