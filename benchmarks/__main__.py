@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import os
 import platform
 
@@ -38,6 +39,7 @@ def main():
     for name in set(arguments.names) - set(NAMES):
         parser.error(f"there is no benchmark {name}")
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; all data is simulated")
+    logging.getLogger("calmon").addHandler(logging.NullHandler())
     for name in arguments.names or NAMES:
         print(name, flush=True)
         importlib.import_module(f"benchmarks.{name}").run(report, arguments.scale)
