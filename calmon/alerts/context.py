@@ -127,6 +127,10 @@ class Context:
             return self.moment.end
         return self.moment.end - min(late, LABEL_PATIENCE_HOURS)
 
+    def labels_before(self, end: int, served: Served = ALL_TRAFFIC) -> Array:
+        """The labels in each hour of the lookback, up to the hour `end`."""
+        return self.traffic(served)[1][: LOOKBACK_HOURS - self.moment.end + end]
+
     @cached_property
     def labelled_end(self) -> int:
         return self.labelled_until(self.served)

@@ -31,8 +31,9 @@ class Categories(NamedTuple):
 
     def renamed(self, names: Iterable[str]) -> "Categories":
         """The same rows under one new name for each old one; names that become equal are merged."""
-        merged = Categories.of(names)
-        return Categories(merged.codes[self.codes], merged.names)
+        index: dict[str, int] = {}
+        codes = [index.setdefault(name, len(index)) for name in names]
+        return Categories(np.array(codes, np.intp)[self.codes], list(index))
 
 
 def segment_name(value: object) -> str:

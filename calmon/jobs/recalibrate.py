@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.alerts.context import Context
 from calmon.calibration.assess import Assessment
 from calmon.calibration.estimates import MAX_UNLABELLED
 from calmon.calibration.fitting import cross_predict, fit
@@ -59,7 +59,7 @@ def plan(
         return Plan(run)
     run.incumbent = model.active.calibrator_version
     end, window_hours = context.labelled_until(), 24 * settings.window_days
-    labels = context.traffic()[1][: LOOKBACK_HOURS - context.moment.end + end]
+    labels = context.labels_before(end)
     lengths = [
         hours
         for hours in (settings.hold_hours * 2**i for i in range(4))

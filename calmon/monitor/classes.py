@@ -49,12 +49,7 @@ def class_of(column: Categories, classes: tuple[str, ...]) -> Array:
 def canonical(column: Categories, classes: tuple[str, ...]) -> Categories:
     """Classes under their own spelling; other names as they are."""
     indices = class_indices(column.names, classes).tolist()
-    index: dict[str, int] = {}
-    codes = [
-        index.setdefault(classes[i] if i >= 0 else name, len(index))
-        for name, i in zip(column.names, indices, strict=True)
-    ]
-    return Categories(np.array(codes, np.intp)[column.codes], list(index))
+    return column.renamed(classes[i] if i >= 0 else name for name, i in zip(column.names, indices, strict=True))
 
 
 def aligned(rows: pa.Table, classes: tuple[str, ...]) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from calmon.alerts.context import Context
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.alerts.rules.slices import bars, fields_of, findings
 from calmon.calibration.cells import Cells
+from calmon.calibration.estimates import Z95
 from calmon.calibration.scores import Array, ratio
 from calmon.errors import CalmonError
 from calmon.monitor.cube import MARGIN, STEP, Cube, Slice
@@ -53,7 +54,7 @@ def _judge(context: Context, rule: Rule, bound: Bound) -> _Judged:
     sd = np.sqrt(ratio(value * (1 - value), strict["requests"], 0)) if bound.metric in _SHARES else np.zeros(len(value))
     plain = value[:, None] + sd[:, None] * np.array([-1, 1])
     wide = strict.get(bound.metric + INTERVAL, value[:, None] + (plain - value[:, None]) * sigmas)
-    interval = usual.get(bound.metric + INTERVAL, value[:, None] + (plain - value[:, None]) * 1.96)
+    interval = usual.get(bound.metric + INTERVAL, value[:, None] + (plain - value[:, None]) * Z95)
     known = ~np.isnan(value) & ((labels >= rule.min_labels) | (not labelled))
     breach = known & (wide[:, 0] > bound.limit if bound.above else wide[:, 1] < bound.limit)
     # A figure with no interval must come 2% of the limit back from it, or it would flap there.

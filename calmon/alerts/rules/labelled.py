@@ -36,10 +36,7 @@ def _around(value: float, sd: float) -> tuple[float, float]:
 
 def _sufficient(context: Context, rule: Rule, field: str = OVERALL) -> tuple[Cube, Estimate, int]:
     """The rule's window, doubled while it has few labels, and its hours."""
-    labels, hours = (
-        context.traffic(context.served)[1][: LOOKBACK_HOURS - context.moment.end + context.labelled_end],
-        rule.window_hours,
-    )
+    labels, hours = context.labels_before(context.labelled_end, context.served), rule.window_hours
     while labels[-hours:].sum() < 5 * rule.min_labels and 2 * hours <= LOOKBACK_HOURS:
         hours *= 2
     cube = context.periods([hours], [field])

@@ -76,7 +76,6 @@ class Extracted:
     def names(self, field: str, clean: Callable[[str], str] = str, free_text: bool = False) -> Categories:
         """A column of names without stray spaces. The work is per distinct name, not per row."""
         column, shown = categories(self.table[field]), self.fields.shown(field)
-        index: dict[str, int] = {}
         stripped = [unicodedata.normalize("NFC", name.strip()) for name in column.names]
 
         def reject(faulty: Callable[[str], object], reason: str) -> None:
@@ -87,8 +86,7 @@ class Extracted:
         if not free_text:
             reject(re.compile(_CONTAINER).match, f"{shown} must be text or a number")
             reject(re.compile(r"[\x00-\x1f]").search, f"{shown} holds a line break or another control character")
-        codes = [index.setdefault(clean(name[: limits.NAME_CHARACTERS]), len(index)) for name in stripped]
-        return Categories(np.array(codes, np.intp)[column.codes], list(index))
+        return column.renamed(clean(name[: limits.NAME_CHARACTERS]) for name in stripped)
 
     def label(self, field: str, catalog: Catalog) -> pa.Array:
         """Words for "nothing" are no label, unless a model has a class of that name."""

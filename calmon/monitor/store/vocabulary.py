@@ -17,11 +17,11 @@ class Vocabulary:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.reload()
+        self._known: dict[str, set[str]] = {}
 
     def reload(self) -> None:
         rows = self._database.rows("SELECT field, list(value) FROM vocabulary GROUP BY field")
-        self._known: dict[str, set[str]] = {field: set(values) for field, values in rows}
+        self._known = {field: set(values) for field, values in rows}
 
     def pooled(self, transaction: Transaction, rows: pa.Table, name: str, exempt: Collection[str] = ()) -> pa.Table:
         """`rows` with the overflow of the column `name` pooled. Call it once per column and transaction."""
@@ -40,8 +40,5 @@ class Vocabulary:
         transaction.after_commit(lambda: self._known.setdefault(name, set()).update(admitted))
         if not overflow:
             return rows
-        index: dict[str, int] = {}
-        codes = np.array(
-            [index.setdefault(POOLED if value in overflow else value, len(index)) for value in column.names]
-        )
-        return replaced(rows, **{name: names_column(column._replace(codes=codes[column.codes], names=list(index)))})
+        pooled = column.renamed(POOLED if value in overflow else value for value in column.names)
+        return replaced(rows, **{name: names_column(pooled)})
