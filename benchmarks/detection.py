@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.tools import scratch
 from calmon.calibration.metrics import ece
 from tests.support import scenarios
-from tests.support.rig import Rig, Timeline
+from tests.support.rig import BacktestEvents, Rig
 from tests.support.traffic import HOUR, Traffic
 
 
@@ -38,7 +38,7 @@ def one_run(scenario, seed):
     traffic = scenarios.simulated(scenario, Traffic(hour + 120, seed=seed), hour)[0]
     with scratch() as folder:
         rig = Rig(folder).baseline(traffic)
-        seen = Timeline(rig.replay(traffic).events, traffic.start + hour * HOUR)
+        seen = BacktestEvents(rig.replay(traffic).events, traffic.start + hour * HOUR)
         rig.service.close()
     high = [alert["hour"] for alert in seen.alerts("ece_high", severity="page")]
     return {

@@ -12,20 +12,20 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
-from calmon.alerts.context import Moment
+from calmon.alerts.context import Snapshot
 from calmon.alerts.engine import Evaluation
 from calmon.alerts.rules.table import configured_rules
 from calmon.calibration.cells import CELLS, MEASURES, Cells
 from calmon.calibration.estimates import labelled_ece
+from calmon.data.catalog import Activation, Catalog, ModelVersion, VersionState
+from calmon.data.columns import categories, factorize, numbers
+from calmon.data.cube import OVERALL, WHOLE, Cube
+from calmon.data.history import Arrivals, Timeline, Unmatched
+from calmon.demo.simulator import Simulator
 from calmon.jobs.baseline import baseline_of
-from calmon.jobs.simulate import Simulator
-from calmon.monitor.catalog import Activation, Catalog, Model, Standing
-from calmon.monitor.columns import categories, factorize, numbers
-from calmon.monitor.cube import OVERALL, WHOLE, Cube
-from calmon.monitor.figures import shift_figures
-from calmon.monitor.history import Arrivals, Timeline, Unmatched
+from calmon.monitor.aggregate import AggregateSettings, Aggregator
 from calmon.monitor.reference import rows_of
-from calmon.monitor.tally import Tallier, TallySettings
+from calmon.reports.figures import shift_figures
 from calmon.schemas.config import Config
 from tests.support.traffic import CALIBRATOR, HOUR, MODEL
 
@@ -43,17 +43,17 @@ def healthy_sample(rng, size):
 
 def catalog_of(sample):
     artifact, reference = baseline_of(sample, MODEL, CONFIG, SIMULATOR.temperature, CALIBRATOR)
-    standing = Standing(CALIBRATOR, (Activation(CALIBRATOR, 0, "baseline"),))
-    return Catalog({MODEL: Model(standing, {CALIBRATOR: artifact}, {CALIBRATOR: reference})})
+    state = VersionState(CALIBRATOR, (Activation(CALIBRATOR, 0, "baseline"),))
+    return Catalog({MODEL: ModelVersion(state, {CALIBRATOR: artifact}, {CALIBRATOR: reference})})
 
 
 @cache
 def population():
     """What each request, and each label, adds to each (measure, slice, cell)."""
     sample = healthy_sample(np.random.default_rng(0), POPULATION)
-    tallier, each = Tallier(catalog_of(sample.take(np.arange(100))), TallySettings()), np.arange(POPULATION)
+    aggregator, each = Aggregator(catalog_of(sample.take(np.arange(100))), AggregateSettings()), np.arange(POPULATION)
     rows = rows_of(sample, MODEL)
-    parts = [tallier.requests(rows, hours=each), tallier.labels(rows, hours=each)]
+    parts = [aggregator.requests(rows, hours=each), aggregator.labels(rows, hours=each)]
     sums = pa.concat_tables(parts)
     fields, values = categories(sums["field"]), categories(sums["value"])
     pairs, pair = factorize(fields.codes * len(values.names) + values.codes)
@@ -133,12 +133,12 @@ def one_year(labels_per_hour, seed):
     alerts, fired, daily_ece, was = {}, Counter(), [], (False, False)
     for hour in range(1, YEAR + 1):
         history.advance()
-        evaluation = Evaluation(Moment(history.now * HOUR, CONFIG, history, catalog, alerts, {}), alerts, "")
+        evaluation = Evaluation(Snapshot(history.now * HOUR, CONFIG, history, catalog, alerts, {}), alerts, "")
         evaluation.run([rule for rule in rules if rule.name != "refit_overdue"])
         assert not evaluation.failures, evaluation.failures
         fired.update((alert.severity, alert.rule) for alert in evaluation.changes if alert.state == "firing")
         if hour % 24 == 0:
-            now = literal_conditions(history, catalog.models[MODEL], daily_ece)
+            now = literal_conditions(history, catalog.versions[MODEL], daily_ece)
             for severity, before, after in zip(("page", "ticket"), was, now, strict=True):
                 fired[f"literal {severity}", ""] += int((after & ~np.array(before)).sum())
             was = now

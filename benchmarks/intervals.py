@@ -1,6 +1,6 @@
 """How often the 95% intervals hold the truth."""
 
-from calmon.jobs.simulate import Simulator
+from calmon.demo.simulator import Simulator
 from tests.support.windows import interval_quality
 
 

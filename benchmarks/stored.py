@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.tools import USUAL_PER_HOUR, Stamped, calmon, new_state, scratch
-from calmon.web.dashboard.pages import VIEWS, path_of
+from calmon.dashboard.pages import VIEWS, path_of
 from tests.support.processes import Daemon, eventually
 from tests.support.rig import record
 from tests.support.traffic import HOUR, Traffic, lines_of

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from calmon.routed import Routed, RoutedBatch
-    from calmon.router import Router
+    from calmon.client.routed import Routed, RoutedBatch
+    from calmon.client.router import Router
 
 __all__ = ["Routed", "RoutedBatch", "Router"]
 
@@ -12,7 +12,7 @@ __all__ = ["Routed", "RoutedBatch", "Router"]
 def __getattr__(name: str) -> Any:
     # Deferred so that `calmon --help` does not pay for numpy.
     if name in __all__:
-        from calmon import router
+        from calmon.client import router
 
         return getattr(router, name)
     raise AttributeError(f"module 'calmon' has no attribute {name!r}")

@@ -13,7 +13,7 @@ import httpx
 import pytest
 import yaml
 
-from calmon.jobs.simulate import MODEL
+from calmon.demo.simulator import MODEL
 from tests.support.processes import CALMON, Process, cli, eventually, free_port, need
 
 ROOT = Path(__file__).parents[1]

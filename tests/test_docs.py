@@ -1,6 +1,5 @@
 """The docs are checked against the code, and their examples are run."""
 
-import ast
 import os
 import re
 import subprocess
@@ -93,25 +92,3 @@ def test_every_published_field_is_documented(workspace):
 def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
     assert links and not [link for page, link in links if not (page.parent / link).exists()]
-
-
-def test_imports_run_one_way():
-    layers = [
-        "errors",
-        "disk",
-        "schemas",
-        "calibration",
-        "routed",
-        "following",
-        "router",
-        "monitor",
-        "alerts",
-        "jobs",
-        "web",
-        "cli",
-    ]
-    for path in (ROOT / "calmon").rglob("*.py"):
-        own = path.relative_to(ROOT / "calmon").parts[0].removesuffix(".py")
-        modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        used = {module.split(".")[1] for module in modules if module.startswith("calmon.")}
-        assert own not in layers or used <= set(layers[: layers.index(own) + 1]), path

@@ -11,7 +11,7 @@ from calmon.schemas.times import parse_time
 from tests.support import scenarios
 from tests.support.expected import assert_same_hours
 from tests.support.processes import Daemon, cli, cli_json, eventually
-from tests.support.rig import Timeline
+from tests.support.rig import BacktestEvents
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 pytestmark = pytest.mark.skipif(
@@ -56,7 +56,7 @@ def generate(folder, scenario, *flags):
 
 def test_scenario(tmp_path, scenario, flags, seed, drift_day, days):
     truth, logs = generate(tmp_path, scenario, *flags, "--seed", seed, "--drift-day", drift_day, "--days", days)
-    timeline = Timeline(cli_json("backtest", *logs), parse_time(truth["drift_starts"]))
+    timeline = BacktestEvents(cli_json("backtest", *logs), parse_time(truth["drift_starts"]))
     scenarios.check(scenario, timeline, truth["after"]["best_temperature"])
     if scenario == "biased-labels":
         cli("ingest", *logs)

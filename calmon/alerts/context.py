@@ -11,9 +11,9 @@ import numpy as np
 from calmon.calibration.estimates import Estimate
 from calmon.calibration.sample import NO_VALUE
 from calmon.calibration.scores import Array, ratio
-from calmon.monitor.catalog import Catalog, Model, Reference, Served
-from calmon.monitor.cube import Cube
-from calmon.monitor.history import ALL_TRAFFIC, Arrivals, History, Timeline
+from calmon.data.catalog import CalibratorFilter, Catalog, ModelVersion, Reference
+from calmon.data.cube import Cube
+from calmon.data.history import ALL_TRAFFIC, Arrivals, History, Timeline
 from calmon.schemas.alerts import Alert, alert_key
 from calmon.schemas.config import Config
 from calmon.schemas.runs import Run
@@ -31,7 +31,7 @@ def ladder(hours: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Moment:
+class Snapshot:
     """What all model versions share. `alerts` is updated as each rule is evaluated."""
 
     now: float
@@ -42,11 +42,11 @@ class Moment:
     runs: Mapping[str, Run]
     """The latest refit of each model version."""
 
-    def with_state(self, catalog: Catalog, alerts: Mapping[str, Alert]) -> "Moment":
+    def with_state(self, catalog: Catalog, alerts: Mapping[str, Alert]) -> "Snapshot":
         """The same moment with another catalog and alerts, keeping what was already read."""
-        moment = copy(self)
-        vars(moment).update(catalog=catalog, alerts=alerts)
-        return moment
+        snapshot = copy(self)
+        vars(snapshot).update(catalog=catalog, alerts=alerts)
+        return snapshot
 
     @cached_property
     def end(self) -> int:
@@ -65,24 +65,24 @@ class Moment:
 class Context:
     """Its windows hold only the traffic of the calibrator now serving, which is compared with its own reference."""
 
-    moment: Moment
+    snapshot: Snapshot
     name: str
     _cubes: dict[object, Cube] = field(default_factory=dict)
 
     @cached_property
-    def model(self) -> Model | None:
-        return self.moment.catalog.models.get(self.name)
+    def model(self) -> ModelVersion | None:
+        return self.snapshot.catalog.versions.get(self.name)
 
     def alert(self, rule: str, segment: dict[str, str] | None = None) -> Alert | None:
-        return self.moment.alerts.get(alert_key(rule, self.name, segment or {}))
+        return self.snapshot.alerts.get(alert_key(rule, self.name, segment or {}))
 
     def firing(self, rule: str, segment: dict[str, str] | None = None) -> Alert | None:
         alert = self.alert(rule, segment)
         return alert if alert and alert.state == "firing" else None
 
-    def traffic(self, served: Served = ALL_TRAFFIC) -> tuple[Array, Array]:
+    def traffic(self, served: CalibratorFilter = ALL_TRAFFIC) -> tuple[Array, Array]:
         """Requests and labels in each hour of the lookback."""
-        timeline = self.moment.timeline
+        timeline = self.snapshot.timeline
         mine = np.array([model == self.name and served.includes(logged) for model, logged in timeline.names], float)
         return mine @ timeline.requests, mine @ timeline.labels
 
@@ -93,14 +93,14 @@ class Context:
             return None
         active, hours = self.model.active.calibrator_version, np.flatnonzero(self.traffic()[0])
         latest = {active: 0.0}
-        for (model, logged), requests in zip(*self.moment.timeline[:2], strict=True):
+        for (model, logged), requests in zip(*self.snapshot.timeline[:2], strict=True):
             if model == self.name:
-                version = self.model.behind(logged).calibrator_version
+                version = self.model.calibrator_for(logged).calibrator_version
                 latest[version] = latest.get(version, 0) + requests[hours[-2:]].sum()
         return active if latest[active] >= sum(latest.values()) / 4 else max(latest, key=latest.__getitem__)
 
     @cached_property
-    def served(self) -> Served:
+    def served(self) -> CalibratorFilter:
         return self.model.served_by(self.serving) if self.model and self.serving else ALL_TRAFFIC
 
     @cached_property
@@ -110,10 +110,10 @@ class Context:
     @cached_property
     def start(self) -> int:
         """A calibrator that is back in service is not judged on its earlier turn."""
-        steps = [step for step in self.model.standing.activations if step.version == self.serving] if self.model else []
+        steps = [step for step in self.model.state.activations if step.version == self.serving] if self.model else []
         return hour_of(steps[-1].time) if len(steps) > 1 else 0
 
-    def labelled_until(self, served: Served = ALL_TRAFFIC) -> int:
+    def labelled_until(self, served: CalibratorFilter = ALL_TRAFFIC) -> int:
         """Where label-based windows end: before the trailing hours whose labels have mostly not come yet.
 
         They never move back into a backlog of labels that is still arriving, where a past incident would look current.
@@ -121,15 +121,18 @@ class Context:
         requests, labels = self.traffic(served)
         arrived = np.flatnonzero((labels > 0) & (labels >= ratio(labels.sum(), requests.sum(), 0) * requests / 4))
         if not len(arrived) or not requests[-12:].any():
-            return self.moment.end
+            return self.snapshot.end
         late = LOOKBACK_HOURS - 1 - int(arrived[-1])
-        if late > _LATE_HOURS and self.moment.arrivals.labels[-2:].sum() > 6 * self.moment.timeline.labels.sum(0).max():
-            return self.moment.end
-        return self.moment.end - min(late, LABEL_PATIENCE_HOURS)
+        if (
+            late > _LATE_HOURS
+            and self.snapshot.arrivals.labels[-2:].sum() > 6 * self.snapshot.timeline.labels.sum(0).max()
+        ):
+            return self.snapshot.end
+        return self.snapshot.end - min(late, LABEL_PATIENCE_HOURS)
 
-    def labels_before(self, end: int, served: Served = ALL_TRAFFIC) -> Array:
+    def labels_before(self, end: int, served: CalibratorFilter = ALL_TRAFFIC) -> Array:
         """The labels in each hour of the lookback, up to the hour `end`."""
-        return self.traffic(served)[1][: LOOKBACK_HOURS - self.moment.end + end]
+        return self.traffic(served)[1][: LOOKBACK_HOURS - self.snapshot.end + end]
 
     @cached_property
     def labelled_end(self) -> int:
@@ -138,8 +141,8 @@ class Context:
     @cached_property
     def hours_served(self) -> float:
         hours = np.flatnonzero(self.traffic(self.served)[0])
-        first = self.moment.end - LOOKBACK_HOURS + int(hours[0]) if len(hours) else self.moment.end
-        return self.moment.now / HOUR - max(first, self.start)
+        first = self.snapshot.end - LOOKBACK_HOURS + int(hours[0]) if len(hours) else self.snapshot.end
+        return self.snapshot.now / HOUR - max(first, self.start)
 
     def seen(self, hours: int) -> int:
         """How much of a window the serving calibrator has filled."""
@@ -151,9 +154,9 @@ class Context:
         """Back-to-back periods, oldest first, that start these many hours before the end. `ages` descend."""
         key = (tuple(ages), tuple(fields), labelled, flat)
         if key not in self._cubes:
-            end = self.labelled_end if labelled else self.moment.end
+            end = self.labelled_end if labelled else self.snapshot.end
             edges = [max(end - age, min(self.start, end)) for age in (*ages, 0)]
-            self._cubes[key] = self.moment.history.cube(self.name, fields, edges, self.served, flat)
+            self._cubes[key] = self.snapshot.history.cube(self.name, fields, edges, self.served, flat)
         return self._cubes[key]
 
     def trailing(
@@ -165,7 +168,7 @@ class Context:
 
     def worst_segments(self, hours: int) -> list[dict[str, object]]:
         """The segment values that add most miscalibration to the whole."""
-        cube = self.trailing([hours], self.moment.config.slicings)
+        cube = self.trailing([hours], self.snapshot.config.slicings)
         estimate = Estimate(cube.cells[0])
         harm = np.where(estimate.known, estimate.gaps.at_least(2) * np.sqrt(estimate.requests), 0)
         ranked = [i for i in np.argsort(-harm).tolist() if i and harm[i] > 0 and cube.slices[i][1] != NO_VALUE]

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 from msgspec.structs import replace
 
-from calmon.alerts.context import Context, Moment
+from calmon.alerts.context import Context, Snapshot
 from calmon.alerts.rules.rule import Finding, Rule, Verdict
 from calmon.schemas import limits
 from calmon.schemas.alerts import Alert, State, alert_key
@@ -23,32 +23,35 @@ _QUIET: Mapping[Verdict, State] = {
 }
 
 
-def judged_models(moment: Moment) -> list[str]:
+def judged_models(snapshot: Snapshot) -> list[str]:
     """Those with a baseline, and the busiest of those without."""
     requests: dict[str, float] = {}
-    for (name, _), hourly in zip(*moment.timeline[:2], strict=True):
+    for (name, _), hourly in zip(*snapshot.timeline[:2], strict=True):
         requests[name] = requests.get(name, 0) + hourly.sum()
     unknown = [
         name
         for name, count in requests.items()
-        if count >= MIN_REQUESTS_WITHOUT_BASELINE and name not in moment.catalog.models
+        if count >= MIN_REQUESTS_WITHOUT_BASELINE and name not in snapshot.catalog.versions
     ]
-    names = [*moment.catalog.models, *sorted(unknown, key=requests.__getitem__, reverse=True)[: limits.JUDGED_MODELS]]
-    return [name for name in names if name not in moment.catalog.retired]
+    names = [
+        *snapshot.catalog.versions,
+        *sorted(unknown, key=requests.__getitem__, reverse=True)[: limits.JUDGED_MODELS],
+    ]
+    return [name for name in names if name not in snapshot.catalog.retired]
 
 
 class Evaluation:
-    """One pass of the rules. It changes `alerts`, which must be the mapping that `moment` holds."""
+    """One pass of the rules. It changes `alerts`, which must be the mapping that `snapshot` holds."""
 
-    def __init__(self, moment: Moment, alerts: dict[str, Alert], url: str) -> None:
-        self._moment, self._alerts, self._url, self._time = moment, alerts, url, iso(moment.now)
+    def __init__(self, snapshot: Snapshot, alerts: dict[str, Alert], url: str) -> None:
+        self._snapshot, self._alerts, self._url, self._time = snapshot, alerts, url, iso(snapshot.now)
         self.changes: list[Alert] = []
         """Each alert that fired or resolved."""
         self.failures: list[tuple[str, Exception]] = []
 
     def tidy(self, rules: Sequence[Rule]) -> None:
         """End the alerts that no rule will judge again."""
-        names, retired = {rule.name for rule in rules}, self._moment.catalog.retired
+        names, retired = {rule.name for rule in rules}, self._snapshot.catalog.retired
         for key, alert in list(self._alerts.items()):
             if alert.rule not in names or alert.model_version in retired:
                 self.close(
@@ -56,13 +59,13 @@ class Evaluation:
                     "Its model version was retired." if alert.rule in names else "The rule is no longer configured.",
                 )
                 self._alerts.pop(key, None)
-            elif alert.segment and alert.state == "resolved" and alert.since < iso(self._moment.now - DAY):
+            elif alert.segment and alert.state == "resolved" and alert.since < iso(self._snapshot.now - DAY):
                 del self._alerts[key]
 
     def run(self, rules: Sequence[Rule]) -> None:
         self.tidy(rules)
-        for name in [*judged_models(self._moment), ""]:
-            context = Context(self._moment, name)
+        for name in [*judged_models(self._snapshot), ""]:
+            context = Context(self._snapshot, name)
             for rule in rules:
                 if rule.per_model == bool(name):
                     try:
@@ -88,7 +91,7 @@ class Evaluation:
             key = alert_key(rule.name, context.name, finding.segment)
             if whole and whole.state == "pending" and finding.verdict is Verdict.BREACH:
                 old = self._alerts.get(key)
-                if not old or old.state != "pending" or self._moment.now - parse_time(old.since) < _SEGMENTS_WAIT:
+                if not old or old.state != "pending" or self._snapshot.now - parse_time(old.since) < _SEGMENTS_WAIT:
                     finding.verdict = Verdict.PENDING
             seen.add(key)
             self._step(context, rule, finding, key)
@@ -108,7 +111,7 @@ class Evaluation:
                 return
         else:
             state = "firing" if finding.verdict is Verdict.BREACH else _QUIET[finding.verdict]
-            if old and was == "resolved" and state == "ok" and old.since >= iso(self._moment.now - DAY):
+            if old and was == "resolved" and state == "ok" and old.since >= iso(self._snapshot.now - DAY):
                 return
         if finding.segment and state == "ok":
             self._alerts.pop(key, None)
@@ -135,7 +138,7 @@ class Evaluation:
             state == "resolved"
             and "reference" in alert.summary
             and context.model
-            and context.serving != context.model.standing.baseline
+            and context.serving != context.model.state.baseline
         ):
             alert.summary += f" Since the swap, the reference is that of {context.serving}."
         if state in ("firing", "resolved", "pending"):

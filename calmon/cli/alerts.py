@@ -9,7 +9,7 @@ from calmon.cli import options
 from calmon.cli.output import say, show
 
 if TYPE_CHECKING:
-    from calmon.cli.place import Place
+    from calmon.cli.state_client import StateClient
 
 
 @click.command()
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 @click.option("--history", is_flag=True, help="Show each firing, resolution and notice.")
 @click.option("--limit", type=int, default=200, help="How much of the history to show.")
 @options.as_json
-@options.placed
-def alerts(place: "Place", everything: bool, history: bool, limit: int, as_json: bool) -> None:
+@options.with_state
+def alerts(client: "StateClient", everything: bool, history: bool, limit: int, as_json: bool) -> None:
     """Show the current alerts, or their history. Rules run in the daemon and in `backtest`, not in `ingest`."""
     rows = (
-        place.call("GET", "/v1/alerts/history", limit=limit)
+        client.call("GET", "/v1/alerts/history", limit=limit)
         if history
-        else place.call("GET", "/v1/alerts", everything=everything)
+        else client.call("GET", "/v1/alerts", everything=everything)
     )
     columns = [
         "since",
@@ -40,20 +40,20 @@ def alerts(place: "Place", everything: bool, history: bool, limit: int, as_json:
 
 @click.command()
 @click.argument("key")
-@options.placed
-def resolve(place: "Place", key: str) -> None:
+@options.with_state
+def resolve(client: "StateClient", key: str) -> None:
     """End a firing alert by hand, as when its segment no longer exists. KEY is from `calmon alerts`."""
-    alert = place.call("POST", "/v1/alerts/{key}/resolve", key=key)
+    alert = client.call("POST", "/v1/alerts/{key}/resolve", key=key)
     say(f"Resolved {alert['rule']}. It fires again if its cause is still there.")
 
 
 @click.command("test-alert")
 @click.argument("receiver")
-@options.placed
-def test_alert(place: "Place", receiver: str) -> None:
+@options.with_state
+def test_alert(client: "StateClient", receiver: str) -> None:
     """Send a test page, and its resolution, to one receiver."""
-    with place.opened(create=True):
-        place.call("POST", "/v1/receivers/{name}/test", name=receiver)
+    with client.opened(create=True):
+        client.call("POST", "/v1/receivers/{name}/test", name=receiver)
     say(f"{receiver} accepted the test alert and its resolution.")
 
 
@@ -72,9 +72,9 @@ _SILENCE = ("id", "expires_at", "rules", "model=model_version", "segment", "comm
 @click.option("--model-version", metavar="V", default="*", help="Only this model version; * is a wildcard.")
 @click.option("--comment", default="", help="Why.")
 @options.as_json
-@options.placed
+@options.with_state
 def add_silence(
-    place: "Place",
+    client: "StateClient",
     duration: str,
     rules: Sequence[str],
     segment: Sequence[str],
@@ -87,23 +87,23 @@ def add_silence(
     Example: calmon silence add --rule class_mix_shift --for 3d --comment 'spring sale'
     """
     match = {"rules": rules, "segment": options.pairs(segment, "--segment"), "model_version": model_version}
-    show([place.call("POST", "/v1/silences", duration=duration, match=match, comment=comment)], _SILENCE, as_json)
+    show([client.call("POST", "/v1/silences", duration=duration, match=match, comment=comment)], _SILENCE, as_json)
 
 
 @silence.command("list")
 @options.as_json
-@options.placed
-def list_silences(place: "Place", as_json: bool) -> None:
+@options.with_state
+def list_silences(client: "StateClient", as_json: bool) -> None:
     """Show the silences that have not expired."""
-    show(place.call("GET", "/v1/silences"), _SILENCE, as_json, "No silences.")
+    show(client.call("GET", "/v1/silences"), _SILENCE, as_json, "No silences.")
 
 
 @silence.command("remove")
 @click.argument("silence_id", metavar="ID")
-@options.placed
-def remove_silence(place: "Place", silence_id: str) -> None:
+@options.with_state
+def remove_silence(client: "StateClient", silence_id: str) -> None:
     """End a silence early."""
-    place.call("DELETE", "/v1/silences/{id}", id=silence_id)
+    client.call("DELETE", "/v1/silences/{id}", id=silence_id)
     say(f"Ended {silence_id}.")
 
 

@@ -8,7 +8,7 @@ from calmon.cli import options
 from calmon.cli.output import cell, described, print_json, say, show
 
 if TYPE_CHECKING:
-    from calmon.cli.place import Place
+    from calmon.cli.state_client import StateClient
 
 
 @click.command()
@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 @options.time_range
 @click.option("--replace", is_flag=True, help="Forget this model version's calibrators and start over.")
 @options.as_json
-@options.placed
+@options.with_state
 def baseline(
-    place: "Place",
+    client: "StateClient",
     file: str | None,
     classes: str | None,
     model_version: str | None,
@@ -54,7 +54,7 @@ def baseline(
 
     if bool(file) == bool(start or end):
         raise click.UsageError("give either a validation FILE or a stored range with --from")
-    config, summary = place.setup().config, {}
+    config, summary = client.setup().config, {}
     if file is None:
         first = None
         if classes or temperature:
@@ -68,7 +68,7 @@ def baseline(
                 parameters=Temperature(temperature),
                 policy=config.policy,
             )
-        stored = place.call(
+        stored = client.call(
             "POST", "/local/baseline/window", model_version=model_version, start=start, end=end, artifact=first
         )
     else:
@@ -82,8 +82,8 @@ def baseline(
         }
         artifact, reference = baseline_of(sample, model_version, config, temperature, calibrator_version, shares)
         report = release_report(sample, artifact.parameters)
-        with place.opened(create=True):
-            stored = place.call("POST", "/local/baseline", artifact=artifact, reference=reference, replace=replace)
+        with client.opened(create=True):
+            stored = client.call("POST", "/local/baseline", artifact=artifact, reference=reference, replace=replace)
         summary = report.summary | {
             "weak_groups": [row for row in report.groups if row["weak"]],
             "weak_bins": report.weak_bins,

@@ -9,17 +9,17 @@ from calmon.cli import options
 from calmon.cli.output import described, print_json, say, show
 
 if TYPE_CHECKING:
-    from calmon.cli.place import Place
+    from calmon.cli.state_client import StateClient
 
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 @options.model_version
 @options.as_json
-@options.placed
-def refit(place: "Place", as_json: bool, **parameters: Any) -> None:
+@options.with_state
+def refit(client: "StateClient", as_json: bool, **parameters: Any) -> None:
     """Refit the temperature on the last 14 days, and promote it if it passes the gate."""
-    runs = place.call("POST", "/v1/refit", **parameters)
+    runs = client.call("POST", "/v1/refit", **parameters)
     if as_json:
         print_json({"type": "refit"} | run for run in runs)
     for run in () if as_json else runs:
@@ -34,11 +34,11 @@ def refit(place: "Place", as_json: bool, **parameters: Any) -> None:
 @click.option("--limit", type=int, default=20, help="How many of the latest to show.")
 @options.model_version
 @options.as_json
-@options.placed
-def runs(place: "Place", as_json: bool, **parameters: Any) -> None:
+@options.with_state
+def runs(client: "StateClient", as_json: bool, **parameters: Any) -> None:
     """Show the refit job's runs. --json adds their windows, candidates and figures."""
     show(
-        place.call("GET", "/v1/runs", **parameters),
+        client.call("GET", "/v1/runs", **parameters),
         ["time", "model=model_version", "trigger", "outcome", "T=temperature", "labels", "reason"],
         as_json,
         "No refit has run.",
@@ -53,8 +53,8 @@ def calibrators() -> None:
 @calibrators.command("list")
 @options.model_version
 @options.as_json
-@options.placed
-def list_calibrators(place: "Place", model_version: str | None, as_json: bool) -> None:
+@options.with_state
+def list_calibrators(client: "StateClient", model_version: str | None, as_json: bool) -> None:
     """Show every calibrator and its status."""
     columns = [
         "model=model_version",
@@ -66,60 +66,60 @@ def list_calibrators(place: "Place", model_version: str | None, as_json: bool) -
         "coverage=expected_coverage",
         "created_at",
     ]
-    show(place.call("GET", "/v1/calibrators", model_version=model_version), columns, as_json, "No calibrators.")
+    show(client.call("GET", "/v1/calibrators", model_version=model_version), columns, as_json, "No calibrators.")
 
 
 @calibrators.command("show")
 @click.argument("version", required=False)
 @options.model_version
 @options.as_json
-@options.placed
-def show_calibrator(place: "Place", as_json: bool, **parameters: Any) -> None:
+@options.with_state
+def show_calibrator(client: "StateClient", as_json: bool, **parameters: Any) -> None:
     """Print a calibrator's artifact, by default the active one. A `Router` can follow the printed file."""
-    click.echo(json.dumps(place.call("GET", "/v1/calibrator", **parameters), indent=None if as_json else 2))
+    click.echo(json.dumps(client.call("GET", "/v1/calibrator", **parameters), indent=None if as_json else 2))
 
 
 @calibrators.command()
 @click.argument("version")
 @options.model_version
-@options.placed
-def promote(place: "Place", **parameters: Any) -> None:
+@options.with_state
+def promote(client: "StateClient", **parameters: Any) -> None:
     """Make a calibrator active. It is rolled back if new labels show it to be worse, unless it is pinned."""
-    say(f"{described(place.call('POST', '/v1/promote', **parameters))} is active.")
+    say(f"{described(client.call('POST', '/v1/promote', **parameters))} is active.")
 
 
 @calibrators.command()
 @options.model_version
-@options.placed
-def rollback(place: "Place", **parameters: Any) -> None:
+@options.with_state
+def rollback(client: "StateClient", **parameters: Any) -> None:
     """Return to the calibrator that was active before the last promotion."""
-    say(f"{described(place.call('POST', '/v1/rollback', **parameters))} is active.")
+    say(f"{described(client.call('POST', '/v1/rollback', **parameters))} is active.")
 
 
 @calibrators.command()
 @click.argument("version", required=False)
 @options.model_version
-@options.placed
-def pin(place: "Place", **parameters: Any) -> None:
+@options.with_state
+def pin(client: "StateClient", **parameters: Any) -> None:
     """Hold a calibrator in place, by default the active one. Refits then only propose."""
-    say(f"{described(place.call('POST', '/v1/pin', **parameters))} is pinned.")
+    say(f"{described(client.call('POST', '/v1/pin', **parameters))} is pinned.")
 
 
 @calibrators.command()
 @options.model_version
-@options.placed
-def unpin(place: "Place", **parameters: Any) -> None:
+@options.with_state
+def unpin(client: "StateClient", **parameters: Any) -> None:
     """Let promotions and rollbacks happen again."""
-    say(f"{described(place.call('POST', '/v1/pin', pinned=False, **parameters))} is no longer pinned.")
+    say(f"{described(client.call('POST', '/v1/pin', pinned=False, **parameters))} is no longer pinned.")
 
 
 @click.command()
 @click.argument("model_version")
 @click.option("--undo", is_flag=True, help="Judge it again.")
-@options.placed
-def retire(place: "Place", model_version: str, undo: bool) -> None:
+@options.with_state
+def retire(client: "StateClient", model_version: str, undo: bool) -> None:
     """Stop judging and refitting a model version, and resolve its alerts. Its data stays."""
-    place.call("POST", "/v1/retire", model_version=model_version, retired=not undo)
+    client.call("POST", "/v1/retire", model_version=model_version, retired=not undo)
     say(f"{model_version} is {'judged again' if undo else 'retired'}.")
 
 

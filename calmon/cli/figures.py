@@ -11,7 +11,7 @@ from calmon.cli.loading import backtest
 from calmon.cli.output import cell, print_json, say, show
 
 if TYPE_CHECKING:
-    from calmon.cli.place import Place
+    from calmon.cli.state_client import StateClient
 
 _FIGURES = (
     "requests",
@@ -35,10 +35,10 @@ def _notes(rows: Sequence[dict[str, Any]]) -> None:
 @options.time_range
 @options.model_version
 @options.as_json
-@options.placed
-def hourly(place: "Place", as_json: bool, **selection: Any) -> None:
+@options.with_state
+def hourly(client: "StateClient", as_json: bool, **selection: Any) -> None:
     """Print the hourly records."""
-    rows = place.call("GET", "/v1/hourly", **selection)
+    rows = client.call("GET", "/v1/hourly", **selection)
     show(
         rows,
         ["hour=window_start", "model=model_version", *_FIGURES, "KL=kl_divergence_vs_train", "alert"],
@@ -58,13 +58,13 @@ def hourly(place: "Place", as_json: bool, **selection: Any) -> None:
 )
 @options.model_version
 @options.as_json
-@options.placed
-def metrics(place: "Place", as_json: bool, by: str | None, **selection: Any) -> None:
+@options.with_state
+def metrics(client: "StateClient", as_json: bool, by: str | None, **selection: Any) -> None:
     """Print the figures over a range: by default, all data.
 
     Example: calmon metrics --from 2026-04-20 --by text_language
     """
-    rows = place.call("GET", "/v1/metrics", by=by, **selection)
+    rows = client.call("GET", "/v1/metrics", by=by, **selection)
     auc = ["AUC=auc"] * any(row.get("auc") for row in rows)
     columns = (
         ["labels", "accuracy=accuracy_labelled", "excluded"]
@@ -91,10 +91,10 @@ def metrics(place: "Place", as_json: bool, by: str | None, **selection: Any) -> 
 
 @click.command()
 @options.as_json
-@options.placed
-def status(place: "Place", as_json: bool) -> None:
+@options.with_state
+def status(client: "StateClient", as_json: bool) -> None:
     """Show the model versions, what became of the records, and whatever is failing."""
-    found = place.call("GET", "/v1/status")
+    found = client.call("GET", "/v1/status")
     if as_json:
         print_json([found])
         return
@@ -140,18 +140,20 @@ def status(place: "Place", as_json: bool) -> None:
 @options.time_range
 @options.logs
 @options.model_version
-@options.placed
-def report(place: "Place", output: Path, inference: Sequence[str], feedback: Sequence[str], **selection: Any) -> None:
+@options.with_state
+def report(
+    client: "StateClient", output: Path, inference: Sequence[str], feedback: Sequence[str], **selection: Any
+) -> None:
     """Write the dashboard's views as one HTML file: of the last 30 stored days, a range, or a backtest of log files."""
     from calmon.disk import write_atomically
 
     if inference or feedback:
         if selection["start"] or selection["end"]:
             raise click.UsageError("a backtest's report covers all of its logs, so it takes no --from or --to")
-        where = {"state": place.folder.path, "config": place.config_path, "model_version": selection["model_version"]}
+        where = {"state": client.folder.path, "config": client.config_path, "model_version": selection["model_version"]}
         click.get_current_context().invoke(backtest, inference=inference, feedback=feedback, report=output, **where)
     else:
-        write_atomically(output, place.call("GET", "/local/report", **selection))
+        write_atomically(output, client.call("GET", "/local/report", **selection))
         say(f"Wrote {output}")
 
 
@@ -159,14 +161,14 @@ def report(place: "Place", output: Path, inference: Sequence[str], feedback: Seq
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
 @options.time_range
 @options.model_version
-@options.placed
-def export(place: "Place", output: Path, **selection: Any) -> None:
+@options.with_state
+def export(client: "StateClient", output: Path, **selection: Any) -> None:
     """Write the labelled requests of a range, by default the refit window, as Parquet."""
     from calmon.disk import write_atomically
 
     if output.suffix.lower() != ".parquet":
         raise click.UsageError("the export is Parquet, so give a name that ends in .parquet")
-    write_atomically(output, place.call("GET", "/v1/export", **selection), 0o600)
+    write_atomically(output, client.call("GET", "/v1/export", **selection), 0o600)
     say(f"Wrote {output}")
 
 

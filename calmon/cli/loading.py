@@ -12,8 +12,8 @@ from calmon.cli.output import event_line, is_news, print_json, progress, say, sh
 from calmon.errors import CalmonError
 
 if TYPE_CHECKING:
-    from calmon.cli.place import Place
-    from calmon.monitor.reading.parsed import Parsed
+    from calmon.cli.state_client import StateClient
+    from calmon.data.parsed import Parsed
     from calmon.schemas.records import Counts
 
 COUNTS = ("stored", "repeated", "rejected", "too_late", "empty")
@@ -22,8 +22,8 @@ COUNTS = ("stored", "repeated", "rejected", "too_late", "empty")
 @click.command()
 @options.logs
 @options.as_json
-@options.placed
-def ingest(place: "Place", inference: Sequence[str], feedback: Sequence[str], as_json: bool) -> None:
+@options.with_state
+def ingest(client: "StateClient", inference: Sequence[str], feedback: Sequence[str], as_json: bool) -> None:
     """Load logs and labels from JSON Lines, CSV or Parquet files, compressed or not.
 
     Example: calmon ingest --inference 'logs/*.jsonl.gz' --feedback labels.csv
@@ -31,9 +31,9 @@ def ingest(place: "Place", inference: Sequence[str], feedback: Sequence[str], as
     from calmon.cli.reading import Reading
 
     reading = Reading(inference, feedback)
-    with place.opened(create=True) as monitor:
-        reading.run(place.setup(), monitor.apply)
-        labels = place.call("GET", "/local/unmatched")
+    with client.opened(create=True) as monitor:
+        reading.run(client.setup(), monitor.apply)
+        labels = client.call("GET", "/local/unmatched")
     rows: list[dict[str, Any]] = [
         {
             "stream": stream,
@@ -56,8 +56,8 @@ def ingest(place: "Place", inference: Sequence[str], feedback: Sequence[str], as
 @click.command()
 @options.logs
 @options.as_json
-@options.placed
-def check(place: "Place", inference: Sequence[str], feedback: Sequence[str], as_json: bool) -> None:
+@options.with_state
+def check(client: "StateClient", inference: Sequence[str], feedback: Sequence[str], as_json: bool) -> None:
     """Try a sample against the config and explain what would be rejected. Nothing is stored.
 
     It fails if any record would be rejected.
@@ -65,7 +65,7 @@ def check(place: "Place", inference: Sequence[str], feedback: Sequence[str], as_
     from calmon.cli.reading import Reading
     from calmon.schemas.records import Counts
 
-    reading, setup = Reading(inference, feedback, survey=True), place.setup()
+    reading, setup = Reading(inference, feedback, inspector=True), client.setup()
 
     def count(batches: list["Parsed"]) -> dict[str, "Counts"]:
         return {
@@ -95,9 +95,9 @@ def check(place: "Place", inference: Sequence[str], feedback: Sequence[str], as_
 )
 @options.model_version
 @options.as_json
-@options.placed
+@options.with_state
 def backtest(
-    place: "Place",
+    client: "StateClient",
     inference: Sequence[str],
     feedback: Sequence[str],
     report: Path | None,
@@ -111,23 +111,23 @@ def backtest(
     import tempfile
     import time
 
+    from calmon.backtest.backtest import Backtest
     from calmon.cli.reading import Reading
     from calmon.disk import write_atomically
-    from calmon.jobs.backtest import Backtest
 
     if not inference:
         raise click.UsageError("a backtest needs --inference")
-    reading, setup, totals = Reading(inference, feedback, survey=True), place.setup(), Counter[str]()
-    if not setup.catalog.models:
-        raise CalmonError(f"there is no baseline in {place.folder.path}; record one with `calmon baseline`")
+    reading, setup, totals = Reading(inference, feedback, inspector=True), client.setup(), Counter[str]()
+    if not setup.catalog.versions:
+        raise CalmonError(f"there is no baseline in {client.folder.path}; record one with `calmon baseline`")
     with (
         tempfile.TemporaryDirectory(prefix="calmon-") as scratch,
-        Backtest(Path(scratch), setup.catalog.models, setup.settings, setup.config) as run,
+        Backtest(Path(scratch), setup.catalog.versions, setup.settings, setup.config) as run,
     ):
         reading.run(setup._replace(stored=0), lambda batches: run.add(batches, time.time()))
         reading.explain()
         reading.finish()
-        if reading.survey and not reading.survey.models & setup.catalog.models.keys():
+        if reading.inspector and not reading.inspector.models & setup.catalog.versions.keys():
             raise CalmonError("none of the logged model versions has a baseline")
         if run.untimed_labels:
             say(
@@ -151,7 +151,7 @@ def backtest(
                 f"{run.swaps} swap(s)."
             )
         if report:
-            from calmon.web.dashboard.pages import backtest_page
+            from calmon.dashboard.pages import backtest_page
 
             write_atomically(report, backtest_page(run.loop, (first, end), model_version).encode())
             say(f"Wrote {report}", to_stderr=as_json)
@@ -165,20 +165,20 @@ def quarantine() -> None:
 @quarantine.command("list")
 @click.option("--limit", type=int, default=50, help="How many of the latest to show.")
 @options.as_json
-@options.placed
-def list_quarantine(place: "Place", limit: int, as_json: bool) -> None:
+@options.with_state
+def list_quarantine(client: "StateClient", limit: int, as_json: bool) -> None:
     """Show rejected records, with their reason and where they came from."""
-    rows = place.call("POST", "/v1/quarantine/list", limit=limit)
+    rows = client.call("POST", "/v1/quarantine/list", limit=limit)
     shown = rows if as_json else [row | {"record": row["record"][:140]} for row in rows]
     show(shown, ["source", "position", "reason", "record"], as_json, "The quarantine is empty.")
 
 
 @quarantine.command("replay")
 @options.as_json
-@options.placed
-def replay_quarantine(place: "Place", as_json: bool) -> None:
+@options.with_state
+def replay_quarantine(client: "StateClient", as_json: bool) -> None:
     """Read the rejected records again after a config fix. A running daemon needs `calmon reload` first."""
-    show([place.call("POST", "/v1/quarantine/replay")], COUNTS, as_json)
+    show([client.call("POST", "/v1/quarantine/replay")], COUNTS, as_json)
 
 
 COMMANDS = [ingest, check, backtest, quarantine]

@@ -28,8 +28,8 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
     return apply
 
 
-def placed(command: Command) -> Command:
-    """Adds --state and --config, and hands the command a `Place` as its first argument."""
+def with_state(command: Command) -> Command:
+    """Adds --state and --config, and hands the command a `StateClient` as its first argument."""
 
     @click.option(
         "--state",
@@ -46,12 +46,12 @@ def placed(command: Command) -> Command:
         help="The config.  [default: $CALMON_CONFIG, or calmon.toml in the state folder]",
     )
     @wraps(command)
-    def with_place(state: Path | None, config: Path | None, **options: Any) -> Any:
-        from calmon.cli.place import Place
+    def with_client(state: Path | None, config: Path | None, **options: Any) -> Any:
+        from calmon.cli.state_client import StateClient
 
-        return command(Place(state, config), **options)
+        return command(StateClient(state, config), **options)
 
-    return with_place
+    return with_client
 
 
 def names(text: str | None) -> list[str] | None:

@@ -10,13 +10,13 @@ from typing import Any
 import click
 
 from calmon.cli.output import progress, say
-from calmon.cli.place import Setup
+from calmon.cli.state_client import Setup
+from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
+from calmon.monitor.batching import batched
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.files import STDIN, expand, file_chunks, parse_ahead
-from calmon.monitor.reading.parsed import Parsed
-from calmon.monitor.reading.survey import Survey
-from calmon.monitor.store.batching import batched
+from calmon.monitor.reading.inspector import LogInspector
 from calmon.schemas.records import Counts
 
 _REASONS_SHOWN = 10
@@ -25,7 +25,7 @@ _REASONS_SHOWN = 10
 class Reading:
     """A file that cannot be read is reported at the end, and does not stop the others."""
 
-    def __init__(self, inference: Sequence[str], feedback: Sequence[str], survey: bool = False) -> None:
+    def __init__(self, inference: Sequence[str], feedback: Sequence[str], inspector: bool = False) -> None:
         if not inference and not feedback:
             raise click.UsageError("give --inference, --feedback or both")
         if [*inference, *feedback].count(STDIN) > 1:
@@ -39,7 +39,7 @@ class Reading:
         self.reasons: Counter[str] = Counter()
         self.examples: dict[str, dict[str, Any]] = {}
         self.failures: list[str] = []
-        self.survey, self._remarks = Survey() if survey else None, list[str]()
+        self.inspector, self._remarks = LogInspector() if inspector else None, list[str]()
 
     def run(self, setup: Setup, take: Callable[[list[Parsed]], dict[str, Counts]]) -> None:
         everything = [path for paths in self.paths.values() for path in paths]
@@ -49,8 +49,8 @@ class Reading:
             self.counts[stream] += take(batch).get(stream, Counts())
             for each in batch:
                 self._note_rejects(each)
-                if self.survey:
-                    self.survey.add(each)
+                if self.inspector:
+                    self.inspector.add(each)
 
         # One batch is stored while the next is read and parsed.
         with progress(total, "reading", "B") as bar, ThreadPoolExecutor(1) as pool:
@@ -63,7 +63,7 @@ class Reading:
                     storing.result()
                     storing = pool.submit(store, stream, batch)
             storing.result()
-        self._remarks = list(self.survey.remarks(setup.catalog, setup.config)) if self.survey else []
+        self._remarks = list(self.inspector.remarks(setup.catalog, setup.config)) if self.inspector else []
 
     def rejects(self) -> list[dict[str, Any]]:
         return [self.examples[reason] | {"count": count} for reason, count in self.reasons.most_common()]

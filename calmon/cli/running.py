@@ -14,7 +14,7 @@ from calmon.cli.output import event_line, is_news, print_json, progress, say, sh
 from calmon.errors import CalmonError
 
 if TYPE_CHECKING:
-    from calmon.cli.place import Place
+    from calmon.cli.state_client import StateClient
 
 _listen = click.option("--listen", metavar="HOST:PORT", help="Where to serve.  [default: 127.0.0.1:8750]")
 
@@ -42,12 +42,12 @@ def _log_to_stderr() -> None:
     help="Brokers, separated by commas. Without any, records come by HTTP and `ingest` only.",
 )
 @_listen
-@options.placed
-def run(place: "Place", kafka: str | None, listen: str | None) -> None:
+@options.with_state
+def run(client: "StateClient", kafka: str | None, listen: str | None) -> None:
     """Run the daemon: take records, evaluate the rules, refit, and serve the API and the dashboard."""
-    place.config.kafka.brokers = options.names(kafka) or place.config.kafka.brokers
-    place.config.server.listen = listen or place.config.server.listen
-    with place.owned() as service:
+    client.config.kafka.brokers = options.names(kafka) or client.config.kafka.brokers
+    client.config.server.listen = listen or client.config.server.listen
+    with client.owned() as service:
         from calmon.web.server import serve
 
         _log_to_stderr()
@@ -58,27 +58,30 @@ def run(place: "Place", kafka: str | None, listen: str | None) -> None:
 @click.option("--serve", is_flag=True, help="Then serve its dashboard until interrupted.")
 @_listen
 @options.as_json
-@options.placed
-def demo(place: "Place", serve: bool, listen: str | None, as_json: bool) -> None:
+@options.with_state
+def demo(client: "StateClient", serve: bool, listen: str | None, as_json: bool) -> None:
     """Simulate a manga shop's router, drift it, and watch calmon page, refit, swap and recover.
 
     It uses a new temporary state folder, unless --state names an empty one. It notifies no one.
     """
     import tempfile
 
-    from calmon.cli.place import Place
-    from calmon.jobs.demo import DRIFT, DRIFTED_HOURS, HEALTHY_HOURS, STEP_HOURS, phases_of, run_demo
-    from calmon.jobs.simulate import Simulator
+    from calmon.cli.state_client import StateClient
+    from calmon.demo.simulator import Simulator
+    from calmon.demo.story import DRIFT, DRIFTED_HOURS, HEALTHY_HOURS, STEP_HOURS, phases_of, run_demo
     from calmon.schemas.config import Config
 
-    folder = place.folder.path if place.named else Path(tempfile.mkdtemp(prefix="calmon-demo-"))
-    place = Place(folder, None)
-    if place.folder.database.exists():
+    folder = client.folder.path if client.named else Path(tempfile.mkdtemp(prefix="calmon-demo-"))
+    client = StateClient(folder, None)
+    if client.folder.database.exists():
         raise CalmonError(f"{folder} already holds data; the demo needs an empty state folder, or none")
-    place.config, place.config_path = Config(), None
+    client.config, client.config_path = Config(), None
     if not as_json:
         say(f"Simulated traffic for a 10-intent router at T = {Simulator.temperature}, through the real pipeline.\n")
-    with place.owned() as service, progress((HEALTHY_HOURS + DRIFTED_HOURS) // STEP_HOURS, "simulating", "step") as bar:
+    with (
+        client.owned() as service,
+        progress((HEALTHY_HOURS + DRIFTED_HOURS) // STEP_HOURS, "simulating", "step") as bar,
+    ):
         for event in run_demo(service.loop, folder, time.time()):
             if event["type"] == "step":
                 bar.update()
@@ -118,8 +121,8 @@ def demo(place: "Place", serve: bool, listen: str | None, as_json: bool) -> None
 @click.option("--kafka", metavar="HOST:PORT", help="Send the records through these brokers, not by HTTP.")
 @click.option("--per-second", type=options.Number(0, min_open=True), default=5.0, help="Requests a second.")
 @click.option("--seconds", type=options.Number(0), help="Stop after this long.")
-@options.placed
-def simulate(place: "Place", url: str, kafka: str | None, per_second: float, seconds: float | None) -> None:
+@options.with_state
+def simulate(client: "StateClient", url: str, kafka: str | None, per_second: float, seconds: float | None) -> None:
     """Play a simulated shop against a running daemon, through `Router`.
 
     It records a baseline for its own model version, sends five days of history that drifted three days ago, and
@@ -128,8 +131,8 @@ def simulate(place: "Place", url: str, kafka: str | None, per_second: float, sec
     from calmon.cli.shop import run_shop
 
     _log_to_stderr()
-    place.config.kafka.brokers = options.names(kafka) or []
-    run_shop(place, url, per_second, seconds)
+    client.config.kafka.brokers = options.names(kafka) or []
+    run_shop(client, url, per_second, seconds)
 
 
 COMMANDS = [demo, run, simulate]

@@ -11,13 +11,13 @@ import msgspec
 import numpy as np
 
 from calmon.calibration.scores import Array
-from calmon.cli.place import Place
+from calmon.cli.state_client import StateClient
+from calmon.client.router import Router
+from calmon.demo.simulator import MODEL, Simulator, simulated_records
+from calmon.demo.story import DRIFT
 from calmon.errors import CalmonError, UnavailableError
 from calmon.jobs.baseline import baseline_of
-from calmon.jobs.demo import DRIFT
-from calmon.jobs.simulate import MODEL, Simulator, simulated_records
 from calmon.monitor.kafka.client import publish
-from calmon.router import Router
 from calmon.schemas.times import DAY
 
 log = logging.getLogger(__name__)
@@ -26,16 +26,16 @@ logging.getLogger("httpx").setLevel(logging.WARNING)
 _HISTORY_PER_DAY = 12_000
 
 
-def run_shop(place: Place, url: str, per_second: float, seconds: float | None) -> None:
-    rng, simulator, config = np.random.default_rng(), Simulator(), place.config
+def run_shop(client: StateClient, url: str, per_second: float, seconds: float | None) -> None:
+    rng, simulator, config = np.random.default_rng(), Simulator(), client.config
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    new = MODEL not in place.setup().catalog.models
+    new = MODEL not in client.setup().catalog.versions
     if new:
         artifact, reference = baseline_of(
             simulator.validation(rng), MODEL, config, simulator.temperature, "temp_scaler_v1"
         )
-        place.call("POST", "/local/baseline", artifact=artifact, reference=reference)
-    token = place.folder.token("CALMON_TOKEN", "token")
+        client.call("POST", "/local/baseline", artifact=artifact, reference=reference)
+    token = client.folder.token("CALMON_TOKEN", "token")
 
     def send(times: Array, drift: float) -> None:
         streams = simulated_records(simulator, router, rng, times, drift)
@@ -60,7 +60,7 @@ def run_shop(place: Place, url: str, per_second: float, seconds: float | None) -
                 raise UnavailableError(f"the daemon did not take the records: {error}") from None
 
     with (
-        Router.connect(url, MODEL, token=token, cache_dir=place.folder.path / "router-cache") as router,
+        Router.connect(url, MODEL, token=token, cache_dir=client.folder.path / "router-cache") as router,
         suppress(KeyboardInterrupt),
     ):
         start = last = time.time()

@@ -12,7 +12,7 @@ from calmon.cli.output import cell, print_json, progress, say, show
 from calmon.errors import CalmonError
 
 if TYPE_CHECKING:
-    from calmon.cli.place import Place
+    from calmon.cli.state_client import StateClient
     from calmon.cli.workbench import Workbench
 
 _SHARE = options.Number(0, 1, min_open=True, max_open=True)
@@ -41,14 +41,14 @@ def on_workbench(command: options.Command) -> options.Command:
         options.model_version,
         options.time_range,
         options.as_json,
-        options.placed,
+        options.with_state,
     )
     @wraps(command)
-    def with_workbench(place: "Place", **given: Any) -> None:
+    def with_workbench(client: "StateClient", **given: Any) -> None:
         from calmon.cli.workbench import Workbench
 
         command(
-            Workbench(place, *(given.pop(name) for name in ("file", "classes", "model_version", "start", "end"))),
+            Workbench(client, *(given.pop(name) for name in ("file", "classes", "model_version", "start", "end"))),
             **given,
         )
 

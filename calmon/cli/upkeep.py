@@ -11,53 +11,53 @@ from calmon.cli.output import say
 from calmon.errors import CalmonError
 
 if TYPE_CHECKING:
-    from calmon.cli.place import Place
+    from calmon.cli.state_client import StateClient
 
 
 @click.command()
-@options.placed
-def init(place: "Place") -> None:
+@options.with_state
+def init(client: "StateClient") -> None:
     """Write a commented config: to --config, or into the state folder, where every command finds it."""
     from importlib.resources import files
 
     from calmon.disk import write_atomically
 
-    path = place.config_path or place.folder.config
+    path = client.config_path or client.folder.config
     if path.exists():
         raise CalmonError(f"{path} already exists")
-    if path == place.folder.config:
-        place.folder.create()
+    if path == client.folder.config:
+        client.folder.create()
     write_atomically(path, files("calmon.schemas").joinpath("calmon.toml").read_bytes())
     say(f"Wrote {path}")
 
 
 @click.command()
-@options.placed
-def reload(place: "Place") -> None:
+@options.with_state
+def reload(client: "StateClient") -> None:
     """Make the running daemon read its config again. If that fails, it keeps the old one."""
-    say(f"Reloaded; {place.call('POST', '/v1/reload')['rules']} rules are in force.")
+    say(f"Reloaded; {client.call('POST', '/v1/reload')['rules']} rules are in force.")
 
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@options.placed
-def backup(place: "Place", file: Path) -> None:
+@options.with_state
+def backup(client: "StateClient", file: Path) -> None:
     """Write a consistent copy of the database, calibrators included, even while the daemon runs."""
-    place.call("POST", "/local/backup", path=str(file.absolute()))
+    client.call("POST", "/local/backup", path=str(file.absolute()))
     say(f"Wrote {file}")
 
 
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@options.placed
-def restore(place: "Place", file: Path) -> None:
+@options.with_state
+def restore(client: "StateClient", file: Path) -> None:
     """Restore a backup into a state folder that has no database."""
     import shutil
 
-    from calmon.monitor.store.database import check_format
+    from calmon.storage.database import check_format
 
     check_format(file)
-    folder = place.folder
+    folder = client.folder
     folder.create()
     if not folder.try_lock() or any(folder.path.glob(f"{folder.database.name}*")):
         raise CalmonError(f"{folder.path} already holds a database; restore into a new folder")
@@ -66,13 +66,13 @@ def restore(place: "Place", file: Path) -> None:
         partial.rename(folder.database)
     finally:
         folder.unlock()
-    say(f"Restored {len(place.call('GET', '/v1/status')['models'])} model version(s) into {folder.path}")
+    say(f"Restored {len(client.call('GET', '/v1/status')['models'])} model version(s) into {folder.path}")
 
 
 @click.command()
 @click.argument("name", type=click.Choice(["inference", "feedback", "validation", "artifact", "config", "openapi"]))
-@options.placed
-def schema(place: "Place", name: str) -> None:
+@options.with_state
+def schema(client: "StateClient", name: str) -> None:
     """Print the JSON Schema of a record, the artifact or the config, or the OpenAPI description."""
     import msgspec
 

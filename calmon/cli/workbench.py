@@ -11,11 +11,11 @@ from calmon.calibration.fitting import fit, predict
 from calmon.calibration.sample import Sample
 from calmon.cli import options
 from calmon.cli.output import described, say
-from calmon.cli.place import Place
+from calmon.cli.state_client import StateClient
 from calmon.disk import write_atomically
-from calmon.monitor.export import unpack_sample
 from calmon.monitor.reading.validation import read_sample
 from calmon.monitor.reference import reference_of
+from calmon.reports.export import unpack_sample
 from calmon.schemas.artifact import Artifact, Calibrator, Policy, Temperature, dump_artifact, load_artifact
 
 
@@ -27,7 +27,7 @@ def note_strangers(sample: Sample) -> None:
 class Workbench:
     def __init__(
         self,
-        place: Place,
+        client: StateClient,
         file: str | None,
         classes: str | None,
         model_version: str | None,
@@ -36,20 +36,20 @@ class Workbench:
     ) -> None:
         if file and (start or end):
             raise click.UsageError("give either a FILE or a stored range, not both")
-        self._place, self._setup, self.model_version = place, place.setup(), model_version
+        self._client, self._setup, self.model_version = client, client.setup(), model_version
         self.config, self.active = self._setup.config, None
-        if not file or model_version in self._setup.catalog.models:
+        if not file or model_version in self._setup.catalog.versions:
             self.active = load_artifact(
-                msgspec.json.encode(place.call("GET", "/v1/calibrator", model_version=model_version))
+                msgspec.json.encode(client.call("GET", "/v1/calibrator", model_version=model_version))
             )
             self.model_version = self.active.model_version
         if file:
-            models = list(self._setup.catalog.models.values())
+            models = list(self._setup.catalog.versions.values())
             known = self.active or (models[0] if len(models) == 1 else None)
             self.sample = read_sample(file, options.names(classes) or (known.classes if known else None), self.config)
         else:
             self.sample, period = unpack_sample(
-                place.call("GET", "/local/sample", model_version=model_version, start=start, end=end)
+                client.call("GET", "/local/sample", model_version=model_version, start=start, end=end)
             )
             say(f"Using {len(self.sample):,} labels from {period}.", to_stderr=True)
         note_strangers(self.sample)
@@ -95,7 +95,9 @@ class Workbench:
         if publish or promote:
             reference = reference_of(self.sample, artifact, self._setup.settings)
             artifact = msgspec.convert(
-                self._place.call("POST", "/local/calibrators", artifact=artifact, reference=reference, promote=promote),
+                self._client.call(
+                    "POST", "/local/calibrators", artifact=artifact, reference=reference, promote=promote
+                ),
                 Artifact,
             )
             version = artifact.calibrator_version

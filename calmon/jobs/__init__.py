@@ -1,1 +1,1 @@
-"""The closed loop: rules, refit, gate, registry, retention, and the backtest and demo that drive them."""
+"""The closed loop: the refit, its gate, the registry, probation and retention."""

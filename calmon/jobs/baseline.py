@@ -6,10 +6,10 @@ from typing import Any
 from calmon.calibration.fitting import fit
 from calmon.calibration.rebuild import tail_size
 from calmon.calibration.sample import Sample
+from calmon.data.catalog import Reference
 from calmon.errors import CalmonError
-from calmon.monitor.catalog import Reference
+from calmon.monitor.aggregate import AggregateSettings
 from calmon.monitor.reference import reference_of
-from calmon.monitor.tally import TallySettings
 from calmon.schemas.artifact import Artifact, Temperature
 from calmon.schemas.config import Config
 
@@ -38,4 +38,4 @@ def baseline_of(
         policy=config.policy,
         evidence=evidence,
     )
-    return artifact, reference_of(sample, artifact, TallySettings.of(config))
+    return artifact, reference_of(sample, artifact, AggregateSettings.of(config))

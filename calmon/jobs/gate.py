@@ -9,8 +9,8 @@ from calmon.calibration.diagnosis import Diagnosis, diagnose, segment_diagnosis
 from calmon.calibration.evidence import sigmas_for
 from calmon.calibration.sample import NO_VALUE, Categories
 from calmon.calibration.scores import Array, ratio
-from calmon.jobs.refit import Refit
-from calmon.schemas.config import Refit as Settings
+from calmon.jobs.refit import RefitResult
+from calmon.schemas.config import RefitSettings
 
 MAX_SPREAD = 0.08
 _SIGMAS = 3.0
@@ -51,7 +51,9 @@ def overall_gain(before: Assessment, after: Assessment) -> Gain:
     return _gain(_gain_sums(before, after, None)[:, 0])
 
 
-def rule_on(result: Refit, settings: Settings, end: int, recent_hours: int, ece_high: bool, ece_limit: float) -> Ruling:
+def rule_on(
+    result: RefitResult, settings: RefitSettings, end: int, recent_hours: int, ece_high: bool, ece_limit: float
+) -> Ruling:
     """`ece_high` says whether that rule fires for the whole model."""
     before, after = result.before, result.after
     if not result.fit.converged:
@@ -105,16 +107,16 @@ def rule_on(result: Refit, settings: Settings, end: int, recent_hours: int, ece_
     return Ruling(reason, promote, escalate=diagnosis.cause != "segment", diagnosis=diagnosis)
 
 
-def _blocks(result: Refit, end: int, recent_hours: int) -> Categories:
+def _blocks(result: RefitResult, end: int, recent_hours: int) -> Categories:
     return Categories((end - 1 - result.hours) * 4 // recent_hours, "0123")
 
 
-def _young(result: Refit, end: int, recent_hours: int, ece_limit: float) -> bool:
+def _young(result: RefitResult, end: int, recent_hours: int, ece_limit: float) -> bool:
     """Whether part of the window is fine under the new temperature, as when the change is still under way."""
     return bool((result.after.by(_blocks(result, end, recent_hours)).gaps.debiased <= ece_limit).any())
 
 
-def _throughout(result: Refit, settings: Settings, end: int, recent_hours: int, ece_high: bool) -> bool:
+def _throughout(result: RefitResult, settings: RefitSettings, end: int, recent_hours: int, ece_high: bool) -> bool:
     """Each quarter of the recent window must gain by itself, so that one bad day promotes nothing."""
     before, after, blocks = result.before, result.after, _blocks(result, end, recent_hours)
     sums = _gain_sums(before, after, blocks.codes, 4)

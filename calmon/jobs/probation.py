@@ -7,8 +7,8 @@ from calmon.calibration.assess import Assessment
 from calmon.calibration.fitting import predict
 from calmon.jobs.gate import overall_gain
 from calmon.jobs.registry import previous_version
+from calmon.monitor.aggregate import Aggregator
 from calmon.monitor.labelled import labelled_window
-from calmon.monitor.tally import Tallier
 from calmon.schemas.times import DAY, hour_of
 
 _SIGMAS = 3.5
@@ -22,26 +22,26 @@ class Probation:
     def __init__(self) -> None:
         self._looked: dict[tuple[str, float], float] = {}
 
-    def failure(self, context: Context, tallier: Tallier) -> str | None:
+    def failure(self, context: Context, aggregator: Aggregator) -> str | None:
         """Why the active calibrator should be rolled back, if it should."""
-        model, moment = context.model, context.moment
-        if not model or model.standing.pinned:
+        model, snapshot = context.model, context.snapshot
+        if not model or model.state.pinned:
             return None
-        swap, previous = model.standing.activations[-1], previous_version(model)
+        swap, previous = model.state.activations[-1], previous_version(model)
         if (
             swap.kind != "promotion"
             or not previous
-            or moment.now - swap.time >= moment.config.refit.probation_days * DAY
+            or snapshot.now - swap.time >= snapshot.config.refit.probation_days * DAY
         ):
             return None
-        first = moment.end - LOOKBACK_HOURS
+        first = snapshot.end - LOOKBACK_HOURS
         own = context.traffic(model.served_by(swap.version))[0].nonzero()[0] if not context.start else np.empty(0)
-        start = min(hour_of(swap.time), first + int(own[0]) if len(own) else moment.end)
+        start = min(hour_of(swap.time), first + int(own[0]) if len(own) else snapshot.end)
         labels, key = float(context.traffic()[1][max(start - first, 0) :].sum()), (context.name, swap.time)
         if labels < max(_FEWEST_LABELS, self._looked.get(key, 0) * _GROWTH):
             return None
         self._looked[key] = labels
-        sample = labelled_window(moment.history, tallier, context.name, [start, moment.end]).sample.known()
+        sample = labelled_window(snapshot.history, aggregator, context.name, [start, snapshot.end]).sample.known()
         if len(sample) < _FEWEST_LABELS:
             return None
         new, old = (
@@ -49,7 +49,7 @@ class Probation:
             for artifact in (model.active, model.artifacts[previous])
         )
         gain = overall_gain(new, old)
-        if gain.sigmas > _SIGMAS and gain.mean > moment.config.refit.min_nll_gain * new.nll:
+        if gain.sigmas > _SIGMAS and gain.mean > snapshot.config.refit.min_nll_gain * new.nll:
             return (
                 f"On {len(sample):,} labels since the swap, "
                 f"NLL is {new.nll:.4f} under {swap.version} and {old.nll:.4f} under {previous}."

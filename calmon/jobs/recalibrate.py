@@ -11,13 +11,13 @@ from calmon.calibration.assess import Assessment
 from calmon.calibration.estimates import MAX_UNLABELLED
 from calmon.calibration.fitting import cross_predict, fit
 from calmon.calibration.sample import Sample
+from calmon.data.catalog import ModelVersion, Reference
 from calmon.errors import CalmonError
 from calmon.jobs.gate import overall_gain, rule_on
 from calmon.jobs.refit import refit
-from calmon.monitor.catalog import Model, Reference
+from calmon.monitor.aggregate import Aggregator
 from calmon.monitor.labelled import labelled_window
 from calmon.monitor.reference import reference_of
-from calmon.monitor.tally import Tallier
 from calmon.schemas.artifact import Artifact, Calibrator, Policy, Temperature
 from calmon.schemas.runs import Quality, Run
 from calmon.schemas.times import DAY, HOUR, iso
@@ -41,19 +41,30 @@ class Plan(NamedTuple):
 
 
 def draft(
-    like: Artifact, method: str, parameters: Calibrator, sample: Sample, tallier: Tallier, evidence: dict[str, Any]
+    like: Artifact,
+    method: str,
+    parameters: Calibrator,
+    sample: Sample,
+    aggregator: Aggregator,
+    evidence: dict[str, Any],
 ) -> Draft:
     artifact = msgspec.structs.replace(
         like, calibrator_version="", method=method, parameters=parameters, evidence=evidence
     )
-    return Draft(artifact, reference_of(sample, artifact, tallier.settings))
+    return Draft(artifact, reference_of(sample, artifact, aggregator.settings))
 
 
 def plan(
-    context: Context, tallier: Tallier, run: Run, ece_high: bool, ece_limit: float, wanted: Iterable[str], now: float
+    context: Context,
+    aggregator: Aggregator,
+    run: Run,
+    ece_high: bool,
+    ece_limit: float,
+    wanted: Iterable[str],
+    now: float,
 ) -> Plan:
     """What to do, with nothing changed yet. `wanted` are the methods that firing rules ask to have proposed."""
-    settings, model = context.moment.config.refit, context.model
+    settings, model = context.snapshot.config.refit, context.model
     if model is None:
         run.reason = "There is no baseline; record one with `calmon baseline`."
         return Plan(run)
@@ -66,7 +77,9 @@ def plan(
         if hours <= max(window_hours * 0.6, settings.hold_hours)
     ]
     recent = next((hours for hours in lengths if labels[-hours:].sum() >= settings.min_labels), lengths[-1])
-    window = labelled_window(context.moment.history, tallier, context.name, [end - window_hours, end - recent, end])
+    window = labelled_window(
+        context.snapshot.history, aggregator, context.name, [end - window_hours, end - recent, end]
+    )
     run.window_start, run.window_end = iso((end - window_hours) * HOUR), iso(end * HOUR)
     run.labels, run.held_out_labels = (
         len(window.sample),
@@ -106,7 +119,9 @@ def plan(
         found
         for method in fresh
         if (
-            found := _proposal(method, result.before, result.after if ruling.promote else result.before, model, tallier)
+            found := _proposal(
+                method, result.before, result.after if ruling.promote else result.before, model, aggregator
+            )
         )
     ]
     promotion = None
@@ -115,7 +130,7 @@ def plan(
             {name: getattr(run, name) for name in ("window_start", "window_end", "labels", "before", "after")}
         )
         candidate = draft(
-            model.active, "temperature", Temperature(result.fit.temperature), result.after.sample, tallier, evidence
+            model.active, "temperature", Temperature(result.fit.temperature), result.after.sample, aggregator, evidence
         )
         if obstacle := _obstacle(model, settings.auto_promote, now):
             run.reason += f" It is not promoted: {obstacle}."
@@ -133,12 +148,12 @@ def _quality(assessed: Assessment, policy: Policy) -> Quality:
     return Quality(assessed.nll, float(assessed.overall.gaps.total), assessed.coverage(policy))
 
 
-def _obstacle(model: Model, auto_promote: bool, now: float) -> str | None:
+def _obstacle(model: ModelVersion, auto_promote: bool, now: float) -> str | None:
     """Each rollback in a month doubles the wait for the next unattended promotion, so the loop cannot oscillate."""
     rollbacks = [
-        step.time for step in model.standing.activations if step.kind == "rollback" and step.time > now - 30 * DAY
+        step.time for step in model.state.activations if step.kind == "rollback" and step.time > now - 30 * DAY
     ]
-    if model.standing.pinned:
+    if model.state.pinned:
         return "the calibrator is pinned"
     if not auto_promote:
         return "auto_promote is off"
@@ -149,7 +164,7 @@ def _obstacle(model: Model, auto_promote: bool, now: float) -> str | None:
     return None
 
 
-def _proposed_lately(model: Model, method: str, now: float, temperature: float | None = None) -> str | None:
+def _proposed_lately(model: ModelVersion, method: str, now: float, temperature: float | None = None) -> str | None:
     """The version of a calibrator that would make a new one of this kind a repeat."""
     for version, artifact in model.artifacts.items():
         alike = temperature is None or abs((artifact.temperature or 0) / temperature - 1) < 0.05
@@ -158,7 +173,9 @@ def _proposed_lately(model: Model, method: str, now: float, temperature: float |
     return None
 
 
-def _proposal(method: str, before: Assessment, rival: Assessment, model: Model, tallier: Tallier) -> Draft | None:
+def _proposal(
+    method: str, before: Assessment, rival: Assessment, model: ModelVersion, aggregator: Aggregator
+) -> Draft | None:
     """A calibrator for a person to consider, if it beats `rival` out of sample."""
     rows = np.arange(0, len(before.sample), max(before.sample.logits.size // _PROPOSAL_VALUES, 1))
     sample = before.sample.take(rows)
@@ -171,4 +188,4 @@ def _proposal(method: str, before: Assessment, rival: Assessment, model: Model, 
     policy = model.active.policy
     evidence = {"labels": len(sample), "before": _quality(before, policy), "after": _quality(after, policy)}
     evidence["flipped"] = int((after.two.top != before.two.top[rows]).sum())
-    return draft(model.active, method, parameters, sample, tallier, msgspec.to_builtins(evidence))
+    return draft(model.active, method, parameters, sample, aggregator, msgspec.to_builtins(evidence))

@@ -13,7 +13,7 @@ from calmon.calibration.fitting import predict
 from calmon.calibration.sample import Sample
 from calmon.calibration.scores import Array, softmax
 from calmon.calibration.temperature import Likelihood, TemperatureFit
-from calmon.monitor.columns import numbers
+from calmon.data.columns import numbers
 from calmon.monitor.labelled import Labelled
 from calmon.schemas.artifact import Artifact
 from calmon.schemas.runs import Candidate
@@ -22,7 +22,7 @@ _AS_GOOD = 1.0005  # a longer window wins unless its held-out NLL is worse by mo
 
 
 @dataclass(frozen=True)
-class Refit:
+class RefitResult:
     fit: TemperatureFit
     candidates: list[Candidate]
     chosen_hours: int
@@ -38,7 +38,7 @@ class Refit:
     """By what fraction the temperature depends on values that rounding hid."""
 
 
-def refit(window: Labelled, incumbent: Artifact, end: int, recent_hours: int, window_hours: int) -> Refit:
+def refit(window: Labelled, incumbent: Artifact, end: int, recent_hours: int, window_hours: int) -> RefitResult:
     everything, age = window.sample, end - window.hours  # the last hour has the age 1
     known, recent = everything.labels >= 0, age <= recent_hours
     likelihood = Likelihood(everything.logits, np.maximum(everything.labels, 0))
@@ -82,7 +82,7 @@ def refit(window: Labelled, incumbent: Artifact, end: int, recent_hours: int, wi
             weights * (age <= chosen.hours), chosen.temperature
         )
         spread = abs(other.temperature / chosen.temperature - 1)
-    return Refit(
+    return RefitResult(
         fit=TemperatureFit(chosen.temperature, chosen.converged and latest.converged),
         candidates=[candidate for candidate, _ in trials.values()],
         chosen_hours=chosen.hours,

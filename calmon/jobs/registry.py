@@ -15,54 +15,55 @@ from urllib.parse import urlencode
 import msgspec
 from msgspec.structs import replace
 
+from calmon.data.catalog import OWN_VERSION, Activation, Catalog, ModelVersion, Reference, VersionState
 from calmon.disk import write_atomically
 from calmon.errors import CalmonError
-from calmon.monitor.catalog import OWN_VERSION, Activation, Catalog, Model, Reference, Standing
-from calmon.monitor.store.database import Transaction
-from calmon.monitor.store.queries import StoredHistory
-from calmon.monitor.store.store import Store
-from calmon.monitor.tally import Tallier
+from calmon.monitor.aggregate import Aggregator
+from calmon.monitor.pipeline import Pipeline
+from calmon.monitor.queries import StoredHistory
 from calmon.schemas.alerts import Alert
 from calmon.schemas.artifact import Artifact, active_path, dump_artifact
 from calmon.schemas.times import iso
+from calmon.storage.database import Transaction
 
 Announce = Callable[[Transaction, Alert, float], None]
 
 
-def next_version(model: Model | None) -> str:
+def next_version(model: ModelVersion | None) -> str:
     matches = [re.fullmatch(rf"{OWN_VERSION}(\d+)", name) for name in (model.artifacts if model else ())]
     return f"{OWN_VERSION}{max((int(match[1]) for match in matches if match), default=0) + 1}"
 
 
-def previous_version(model: Model) -> str | None:
+def previous_version(model: ModelVersion) -> str | None:
     """What a rollback returns to. Rolling back twice goes back two promotions."""
     stack: list[str] = []
-    for step in model.standing.activations:
+    for step in model.state.activations:
         stack = stack[:-1] if step.kind == "rollback" else [*stack, step.version]
     return stack[-2] if len(stack) > 1 else None
-
-
-def expected_coverage(reference: Reference) -> float:
-    cells = reference.overall.cells
-    return float(cells.covered.sum() / cells.requests.sum())
 
 
 class Change:
     """Edits to one model version, within one transaction."""
 
-    def __init__(self, transaction: Transaction, store: Store, name: str, now: float, announce: Announce) -> None:
-        self.transaction, self._store, self._name, self._now, self._announce = transaction, store, name, now, announce
-        self._model = store.catalog.models.get(name)
-        self.history = StoredHistory(store.database, transaction)
+    def __init__(self, transaction: Transaction, pipeline: Pipeline, name: str, now: float, announce: Announce) -> None:
+        self.transaction, self._pipeline, self._name, self._now, self._announce = (
+            transaction,
+            pipeline,
+            name,
+            now,
+            announce,
+        )
+        self._model = pipeline.catalog.versions.get(name)
+        self.history = StoredHistory(pipeline.database, transaction)
         """It sees this transaction's own writes."""
 
     @property
-    def model(self) -> Model:
+    def model(self) -> ModelVersion:
         return self._model or Catalog().model(self._name)
 
     @property
     def catalog(self) -> Catalog:
-        return changed(self._store.catalog, models={**self._store.catalog.models, self._name: self.model})
+        return changed(self._pipeline.catalog, versions={**self._pipeline.catalog.versions, self._name: self.model})
 
     def baseline(self, artifact: Artifact, reference: Reference, start_over: bool = False) -> Artifact:
         """Make `artifact` the baseline. If it is already registered, only its reference changes."""
@@ -90,10 +91,10 @@ class Change:
                 f"{old.active.calibrator_version} was promoted and is in service. Take the baseline from its traffic "
                 "with --from, or use --replace to drop it and start over"
             )
-        standing = old.standing if old else Standing(version, (Activation(version, self._now, "baseline"),))
+        state = old.state if old else VersionState(version, (Activation(version, self._now, "baseline"),))
         facts = {name: artifact.evidence[name] for name in ("prior", "tail_classes") if name in artifact.evidence}
-        self._model = Model(
-            replace(standing, baseline=version, **facts), old.artifacts if old else {}, old.references if old else {}
+        self._model = ModelVersion(
+            replace(state, baseline=version, **facts), old.artifacts if old else {}, old.references if old else {}
         )
         self._keep(
             self._model.artifacts.get(version)
@@ -103,7 +104,7 @@ class Change:
         if not promoted and self.model.active.calibrator_version != version:
             self._activate(Activation(version, self._now, "baseline", reason="A new baseline was recorded."))
         if old is None or old.baseline is not self.model.baseline:  # it stands in for each unknown logged version
-            self._store.restate(self.transaction, Tallier(self.catalog, self._store.settings), self._name)
+            self._pipeline.restate(self.transaction, Aggregator(self.catalog, self._pipeline.settings), self._name)
         return self.model.baseline
 
     def add(self, artifact: Artifact, reference: Reference) -> str:
@@ -136,10 +137,10 @@ class Change:
         self._stand(pinned=pinned)
 
     def _activate(self, step: Activation) -> None:
-        if self.model.standing.pinned:
+        if self.model.state.pinned:
             raise CalmonError(f"{self._name} is pinned to {self.model.active.calibrator_version}; unpin it first")
         old = self.model.active.calibrator_version
-        self._stand(activations=(*self.model.standing.activations, step))
+        self._stand(activations=(*self.model.state.activations, step))
         rule = "calibrator_rolled_back" if step.kind == "rollback" else "calibrator_promoted"
         summary = f"{self._described(step.version)} replaces {self._described(old)}. {step.reason}"
         self._notify(
@@ -151,7 +152,7 @@ class Change:
         return f"{version} ({f'T = {artifact.temperature:.3g}' if artifact.temperature else artifact.method})"
 
     def _notify(self, rule: str, version: str, summary: str, action: str, **more: Any) -> None:
-        artifact, coverage = self.model.artifacts[version], expected_coverage(self.model.references[version])
+        artifact, coverage = self.model.artifacts[version], self.model.references[version].coverage
         notice = Alert(
             rule=rule,
             model_version=self._name,
@@ -167,7 +168,7 @@ class Change:
         self._announce(self.transaction, notice, self._now)
 
     def _stand(self, **changes: Any) -> None:
-        self._model = changed(self.model, standing=replace(self.model.standing, **changes))
+        self._model = changed(self.model, state=replace(self.model.state, **changes))
 
     def _keep(self, artifact: Artifact, reference: Reference) -> None:
         version, body = artifact.calibrator_version, msgspec.json.encode(reference).decode()
@@ -179,39 +180,41 @@ class Change:
             statement = "INSERT INTO calibrators (model, version, artifact, reference) VALUES ($1, $2, $3, $4)"
             self.transaction.rows(statement, self._name, version, dump_artifact(artifact).decode(), body)
         model = self.model
-        self._model = Model(
-            model.standing, {**model.artifacts, version: artifact}, {**model.references, version: reference}
+        self._model = ModelVersion(
+            model.state, {**model.artifacts, version: artifact}, {**model.references, version: reference}
         )
 
 
 class Registry:
-    def __init__(self, store: Store, folder: Path | None, announce: Announce) -> None:
+    def __init__(self, pipeline: Pipeline, folder: Path | None, announce: Announce) -> None:
         """`folder` is the state folder to publish active calibrators in, if any."""
-        self._store, self._folder, self._announce = store, folder, announce
+        self._pipeline, self._folder, self._announce = pipeline, folder, announce
         self.published: dict[str, bytes] = {}
         """Each model version's active artifact, as it is served."""
 
     @contextmanager
     def change(self, name: str, now: float) -> Iterator[Change]:
-        store = self._store
-        with store.database.write() as transaction:
-            change = Change(transaction, store, name, now, self._announce)
+        pipeline = self._pipeline
+        with pipeline.database.write() as transaction:
+            change = Change(transaction, pipeline, name, now, self._announce)
             yield change
             catalog = change.catalog
-            transaction.put("standings", {name: model.standing for name, model in catalog.models.items()})
-            transaction.callbacks[:0] = [lambda: setattr(store, "catalog", catalog)]
+            transaction.put("standings", {name: model.state for name, model in catalog.versions.items()})
+            transaction.callbacks[:0] = [lambda: setattr(pipeline, "catalog", catalog)]
             transaction.after_commit(self.publish)
 
     def retire(self, name: str, retired: bool) -> None:
-        store = self._store
-        with store.database.write() as transaction:
-            names = store.catalog.retired | {name} if retired else store.catalog.retired - {name}
+        pipeline = self._pipeline
+        with pipeline.database.write() as transaction:
+            names = pipeline.catalog.retired | {name} if retired else pipeline.catalog.retired - {name}
             transaction.put("retired", names)
-            transaction.after_commit(lambda: setattr(store, "catalog", changed(store.catalog, retired=names)))
+            transaction.after_commit(lambda: setattr(pipeline, "catalog", changed(pipeline.catalog, retired=names)))
 
     def publish(self) -> None:
-        with self._store.database.lock:
-            self.published = {name: dump_artifact(model.active) for name, model in self._store.catalog.models.items()}
+        with self._pipeline.database.lock:
+            self.published = {
+                name: dump_artifact(model.active) for name, model in self._pipeline.catalog.versions.items()
+            }
             for name, content in self.published.items() if self._folder else ():
                 assert self._folder
                 path = active_path(self._folder, name)

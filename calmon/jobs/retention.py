@@ -2,21 +2,21 @@
 
 from collections.abc import Collection
 
-from calmon.monitor.columns import SEGMENT
-from calmon.monitor.store.store import Store
+from calmon.data.columns import SEGMENT
+from calmon.monitor.pipeline import Pipeline
 from calmon.schemas.config import CLASS_FIELD
 from calmon.schemas.times import DAY, HOUR_MS, hour_after, hour_of
 
 
-def purge(store: Store, days: int, now: float, receivers: Collection[str] = ()) -> int:
+def purge(pipeline: Pipeline, days: int, now: float, receivers: Collection[str] = ()) -> int:
     """Delete the requests from over `days` before the newest one, with their labels, and return how many.
 
     Outbox entries go too once they are that old, if their receiver is no longer among `receivers`.
     """
-    if not (span := store.history.span()):
+    if not (span := pipeline.history.span()):
         return 0
     horizon, received = min(span[1], hour_after(now)) - 24 * days, int(now - days * DAY)
-    with store.database.write() as transaction:
+    with pipeline.database.write() as transaction:
         run, old = transaction.rows, horizon * HOUR_MS
         run(f"INSERT INTO purged SELECT DISTINCT model, time // {HOUR_MS} FROM requests WHERE time < $1", old)
         # A label stays while any version of the model still has its request.
@@ -45,5 +45,5 @@ def purge(store: Store, days: int, now: float, receivers: Collection[str] = ()) 
                     FROM sums WHERE hour >= $1
                 )"""
             run(statement, horizon)
-            transaction.after_commit(store.vocabulary.reload)
+            transaction.after_commit(pipeline.vocabulary.reload)
     return deleted

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from calmon.monitor.store.database import Database, Transaction
 from calmon.schemas.runs import Run
+from calmon.storage.database import Database, Transaction
 
 log = logging.getLogger(__name__)
 

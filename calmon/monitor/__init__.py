@@ -1,1 +1,1 @@
-"""From bytes to hourly sums: reading, the join, the store and the figures."""
+"""From bytes to hourly sums: sources, reading, the join and the aggregates."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from calmon.calibration.sample import Categories
 from calmon.calibration.scores import LOG_ZERO, Array
-from calmon.monitor.columns import categories, lengths_of, numbers, present, whole
+from calmon.data.columns import categories, lengths_of, numbers, present, whole
 
 REST = "\x00"
 """Among named scores, the entry for the probability that a ranking leaves to the classes that it omits."""

@@ -10,9 +10,8 @@ from calmon.calibration.calibrators import calibrate
 from calmon.calibration.policy import Decider
 from calmon.calibration.sample import Categories
 from calmon.calibration.scores import Array, softmax, top_two
-from calmon.monitor.catalog import Catalog, Group
-from calmon.monitor.classes import REST, aligned, canonical, class_of
-from calmon.monitor.columns import (
+from calmon.data.catalog import Catalog, Group
+from calmon.data.columns import (
     ABSENT,
     categories,
     lengths_of,
@@ -27,6 +26,7 @@ from calmon.monitor.columns import (
     stacked,
     whole,
 )
+from calmon.monitor.classes import REST, aligned, canonical, class_of
 from calmon.schemas.artifact import Artifact, Policy
 
 LOGIT_DIGITS = 4
@@ -51,10 +51,10 @@ def _with_calibrators(rows: pa.Table, catalog: Catalog) -> pa.Table:
     blank = ~present(rows["calibrator"]) & ~present(rows["confidence"])
     models, (codes, names) = categories(rows["model"]), categories(rows["calibrator"])
     for code, name in enumerate(models.names):
-        if model := catalog.models.get(name):
+        if model := catalog.versions.get(name):
             mine = blank & (models.codes == code)
             codes[mine] = len(names) + model.activation_at(numbers(rows["time"])[mine])
-            names = [*names, *(step.version for step in model.standing.activations)]
+            names = [*names, *(step.version for step in model.state.activations)]
     return replaced(rows, calibrator=_distinct_names(Categories(codes, names)))
 
 

@@ -10,13 +10,13 @@ from calmon.calibration.cells import CELLS
 from calmon.calibration.rebuild import EXTREME
 from calmon.calibration.sample import NO_VALUE, Categories, Sample
 from calmon.calibration.scores import LOG_ZERO, Array, ratio
+from calmon.data.columns import SEGMENT, categories, numbers, segment_columns, stacked, whole
+from calmon.data.cube import OVERALL
+from calmon.data.history import History
+from calmon.monitor.aggregate import Aggregator, cells_of
 from calmon.monitor.classes import class_of
-from calmon.monitor.columns import SEGMENT, categories, numbers, segment_columns, stacked, whole
-from calmon.monitor.cube import OVERALL
 from calmon.monitor.derive import derived
-from calmon.monitor.history import History
 from calmon.monitor.scoring import raw_logits
-from calmon.monitor.tally import Tallier, cells_of
 from calmon.schemas.times import HOUR_MS
 
 MOST_LOGITS = 3_000_000
@@ -41,19 +41,19 @@ class Labelled:
         return numbers(self.rows["time"]) // HOUR_MS
 
 
-def labelled_window(history: History, tallier: Tallier, name: str, edges: Sequence[int]) -> Labelled:
+def labelled_window(history: History, aggregator: Aggregator, name: str, edges: Sequence[int]) -> Labelled:
     """Each label stands for the requests of its stratum, calibrator and period. `edges` bound the periods."""
-    model, periods = tallier.catalog.model(name), len(edges) - 1
+    model, periods = aggregator.catalog.model(name), len(edges) - 1
     labels = history.cube(name, [OVERALL], edges, flat=True).overall.labels[:, 0]
     most = max(MOST_LOGITS // len(model.classes), _FEWEST_ROWS)
     thinning = [int(count // most) + 1 for count in labels]
     rows = stacked([history.labelled(name, edges[i], edges[i + 1], thinning[i]) for i in range(periods)])
-    rows = rows.filter(tallier.settings.counted(categories(rows["source"])))
+    rows = rows.filter(aggregator.settings.counted(categories(rows["source"])))
     columns = ["time", "key", *(column for column in rows.column_names if column.startswith(SEGMENT))]
     kept, truths, weights = [rows.slice(0, 0).select(columns)], [np.empty(0, np.intp)], [np.empty(0)]
     logits, extremes = ([np.empty((0, len(model.classes)), np.float32)] for _ in range(2))
     covered = 0.0
-    for group in derived(rows, tallier.catalog, tallier.settings.policy) if len(rows) else ():
+    for group in derived(rows, aggregator.catalog, aggregator.settings.policy) if len(rows) else ():
         assert group.artifact
         truth = class_of(categories(group.rows["label"]), model.classes)
         usable, likely = raw_logits(group.rows, model, group.artifact, truth)

@@ -5,9 +5,9 @@ import pyarrow as pa
 
 from calmon.calibration.cells import MEASURES
 from calmon.calibration.sample import Categories, Sample, effective_size
-from calmon.monitor.catalog import Activation, Catalog, Model, Reference, Standing
-from calmon.monitor.columns import REQUESTS, SEGMENT, matrix_column, names_column
-from calmon.monitor.tally import Tallier, TallySettings
+from calmon.data.catalog import Activation, Catalog, ModelVersion, Reference, VersionState
+from calmon.data.columns import REQUESTS, SEGMENT, matrix_column, names_column
+from calmon.monitor.aggregate import AggregateSettings, Aggregator
 from calmon.schemas.artifact import Artifact
 
 
@@ -27,12 +27,14 @@ def rows_of(sample: Sample, model_version: str) -> pa.Table:
     )
 
 
-def reference_of(sample: Sample, artifact: Artifact, settings: TallySettings) -> Reference:
+def reference_of(sample: Sample, artifact: Artifact, settings: AggregateSettings) -> Reference:
     """The sample goes through the same sums as live traffic, so that the two compare like with like."""
     version, rows = artifact.calibrator_version, rows_of(sample, artifact.model_version)
-    model = Model(Standing(version, (Activation(version, 0, "baseline"),)), {version: artifact}, {})
-    tallier = Tallier(Catalog({artifact.model_version: model}), settings)
-    sums = pa.concat_tables([tallier.requests(rows, sample.weights / sample.weights.mean()), tallier.labels(rows)])
+    model = ModelVersion(VersionState(version, (Activation(version, 0, "baseline"),)), {version: artifact}, {})
+    aggregator = Aggregator(Catalog({artifact.model_version: model}), settings)
+    sums = pa.concat_tables(
+        [aggregator.requests(rows, sample.weights / sample.weights.mean()), aggregator.labels(rows)]
+    )
     sums = sums.group_by(["field", "value", "cell"], use_threads=False).aggregate([(name, "sum") for name in MEASURES])
     packed = [
         (row["field"], row["value"], row["cell"], [row[f"{name}_sum"] for name in MEASURES]) for row in sums.to_pylist()

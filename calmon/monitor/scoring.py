@@ -6,9 +6,9 @@ import pyarrow as pa
 from calmon.calibration.calibrators import calibrate
 from calmon.calibration.rebuild import LIKELY, lift_zeros, rounding_step, spread_top_two
 from calmon.calibration.scores import Array, TopTwo, logits_of
-from calmon.monitor.catalog import OWN_VERSION, Model
+from calmon.data.catalog import OWN_VERSION, ModelVersion
+from calmon.data.columns import categories, numbers, present, segment_columns
 from calmon.monitor.classes import aligned, class_of
-from calmon.monitor.columns import categories, numbers, present, segment_columns
 from calmon.schemas.artifact import Artifact
 
 
@@ -19,7 +19,7 @@ def logged_top_two(rows: pa.Table, classes: tuple[str, ...]) -> TopTwo:
     return TopTwo(top, confidence, second, runner_up)
 
 
-def served_probabilities(rows: pa.Table, model: Model, artifact: Artifact) -> tuple[Array, Array]:
+def served_probabilities(rows: pa.Table, model: ModelVersion, artifact: Artifact) -> tuple[Array, Array]:
     """The calibrated probabilities that complete `rows` were served with, and where they are exact."""
     two = logged_top_two(rows, model.classes)
     exact, logits = aligned(rows, model.classes)
@@ -35,7 +35,7 @@ def served_probabilities(rows: pa.Table, model: Model, artifact: Artifact) -> tu
 
 
 def raw_logits(
-    rows: pa.Table, model: Model, artifact: Artifact, labels: Array | None = None, guess: float = LIKELY
+    rows: pa.Table, model: ModelVersion, artifact: Artifact, labels: Array | None = None, guess: float = LIKELY
 ) -> tuple[Array, Array]:
     """Which of the complete `rows` have raw logits or can have them rebuilt, and those logits.
 
@@ -51,19 +51,19 @@ def raw_logits(
     two = TopTwo(*(part[rebuilt] for part in two))
     least = guess * rounding_step(two.confidence)
     truth = two.top if labels is None else np.where(labels[rebuilt] < 0, two.top, labels[rebuilt])
-    spread = spread_top_two(two, len(model.classes), least, model.standing.tail_classes, truth)
+    spread = spread_top_two(two, len(model.classes), least, model.state.tail_classes, truth)
     matrix = np.empty((len(rows), len(model.classes)), np.float32)
     matrix[usable], matrix[rebuilt] = logits, logits_of(spread) * artifact.temperature
     return usable | rebuilt, matrix[usable | rebuilt]
 
 
-def _is_declared(rows: pa.Table, model: Model) -> Array:
+def _is_declared(rows: pa.Table, model: ModelVersion) -> Array:
     """Before any swap, a temperature that the user gave is the one in service, unless both sides name a version."""
     given = not model.baseline.evidence.get("fitted")
-    unnamed = ~present(rows["calibrator"]) | model.standing.baseline.startswith(OWN_VERSION)
+    unnamed = ~present(rows["calibrator"]) | model.state.baseline.startswith(OWN_VERSION)
     return given & unnamed & (model.activation_at(numbers(rows["time"])) == 0)
 
 
-def _is_registered(rows: pa.Table, model: Model) -> Array:
+def _is_registered(rows: pa.Table, model: ModelVersion) -> Array:
     calibrators = categories(rows["calibrator"])
     return np.array([name in model.artifacts for name in calibrators.names])[calibrators.codes]

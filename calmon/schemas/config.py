@@ -93,7 +93,7 @@ class Server(Section):
     memory_mb: Annotated[int, Meta(ge=128)] = 256
 
 
-class Refit(Section):
+class RefitSettings(Section):
     auto_promote: bool = True
     window_days: Annotated[int, Meta(ge=3, le=90)] = 14
     hold_hours: Annotated[int, Meta(ge=4, le=72)] = 48
@@ -146,7 +146,7 @@ class Config(Section):
     targets: Targets = field(default_factory=Targets)
     kafka: Kafka = field(default_factory=Kafka)
     server: Server = field(default_factory=Server)
-    refit: Refit = field(default_factory=Refit)
+    refit: RefitSettings = field(default_factory=RefitSettings)
     rules: dict[str, RuleSettings] = {}
     custom_rules: list[CustomRule] = []
     receivers: dict[str, Receiver] = {}

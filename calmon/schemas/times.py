@@ -32,6 +32,15 @@ def parse_time(text: str) -> float:
     return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
+def hours_between(start: str | None, end: str | None) -> tuple[int | None, int | None]:
+    """The hours of a range whose ends are optional. Sums are hourly, so it grows to whole hours."""
+    first = hour_of(parse_time(start)) if start else None
+    last = hour_after(parse_time(end)) if end else None
+    if first is not None and last is not None and first >= last:
+        raise CalmonError(f"the range is empty: {start} is not before {end}")
+    return first, last
+
+
 def parse_duration(text: str) -> float:
     """Read `90m`, `12h` or `7d` as seconds."""
     match = re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?([smhd])", text.strip().lower())

@@ -1,1 +1,1 @@
-"""The daemon and its HTTP surface: the API, /metrics and the dashboard."""
+"""The daemon's HTTP surface: the API, access control, /metrics and the dashboard's routes."""

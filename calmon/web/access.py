@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from calmon.web.operations.operation import Access
+from calmon.app.operations.operation import Access
 
 
 def is_loopback(host: str | None) -> bool:

@@ -15,17 +15,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from calmon.app.operations import OPERATIONS, Operation
+from calmon.app.operations.operation import Access
+from calmon.client.following import etag_of
+from calmon.daemon.daemon import Daemon
+from calmon.daemon.posts import TooLargeError, body_chunk
 from calmon.errors import CalmonError, NotFoundError, UnavailableError
-from calmon.following import etag_of
 from calmon.schemas import limits
 from calmon.web.access import Guard
-from calmon.web.daemon import Daemon
-from calmon.web.dashboard.routes import dashboard_routes
 from calmon.web.exporter import registry_for
-from calmon.web.funnel import TooLargeError, body_chunk
 from calmon.web.openapi import description
-from calmon.web.operations import OPERATIONS, Operation
-from calmon.web.operations.operation import Access
+from calmon.web.pages import dashboard_routes
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -81,7 +81,7 @@ class Api:
             body = await _body(request, limits.BODY_BYTES)
             small = len(body) < limits.RECORD_BYTES and not encoding
             chunk = body_chunk(body, encoding) if small else await run_in_threadpool(body_chunk, body, encoding)
-            result = await asyncio.wrap_future(self._daemon.funnel.submit(stream, chunk))
+            result = await asyncio.wrap_future(self._daemon.posts.submit(stream, chunk))
         finally:
             self._in_flight -= size
         return json_response(result, 422 if result["rejected"] and not result["accepted"] else 200)

@@ -14,13 +14,13 @@ from prometheus_client.registry import Collector
 from calmon.alerts.context import Context
 from calmon.alerts.engine import judged_models
 from calmon.calibration.estimates import Estimate
-from calmon.monitor.cube import MARGIN, STEP
-from calmon.monitor.figures import figures, records, shift_figures
+from calmon.daemon.daemon import Daemon
+from calmon.data.cube import MARGIN, STEP
+from calmon.jobs.status import status_of
+from calmon.reports.figures import figures, records, shift_figures
 from calmon.schemas.config import CLASS_FIELD
 from calmon.schemas.records import Counts
 from calmon.schemas.times import parse_time
-from calmon.web.daemon import Daemon
-from calmon.web.status import status_of
 
 WINDOW_HOURS = 24
 SEGMENT_VALUES = 20
@@ -110,19 +110,19 @@ class _Exporter(Collector):
         yield "calmon_inbox_records", (), len(daemon.service.inbox)
         yield "calmon_receivers", (), len(loop.config.receivers)
         yield "calmon_config_reload_successful", (), not daemon.config_problem
-        yield "calmon_database_bytes", (), loop.store.database.path.stat().st_size
+        yield "calmon_database_bytes", (), loop.pipeline.database.path.stat().st_size
         yield from (("calmon_kafka_lag_offsets", (topic,), lag) for topic, lag in (runtime["kafka_lag"] or {}).items())
         for name, problem in daemon.problems().items():
             yield "calmon_component_up", (name,), not problem
-            yield "calmon_component_failures_total", (name,), daemon.health.failures[name]
-        for name, courier in daemon.couriers.items():
+            yield "calmon_component_failures_total", (name,), daemon.supervisor.failures[name]
+        for name, sender in daemon.senders.items():
             yield from (
-                ("calmon_notifications_total", (name, outcome), getattr(courier, outcome))
+                ("calmon_notifications_total", (name, outcome), getattr(sender, outcome))
                 for outcome in ("sent", "retried", "refused")
             )
-        states = Counter((a.model_version, a.rule, a.severity, a.state) for a in loop.book.alerts.values())
+        states = Counter((a.model_version, a.rule, a.severity, a.state) for a in loop.alert_store.alerts.values())
         yield from (("calmon_alerts", labels, count) for labels, count in states.items())
-        for name, model in loop.store.catalog.models.items():
+        for name, model in loop.pipeline.catalog.versions.items():
             yield "calmon_temperature", (name,), model.active.temperature
             yield "calmon_calibrator_info", (name, model.active.calibrator_version, model.active.method), 1
             if run := loop.runs.latest.get(name):
@@ -149,19 +149,19 @@ class _Exporter(Collector):
             ("calmon_calibrator_adopted_ratio", (row["model_version"],), row["adopted"]) for row in status["models"]
         )
         taken, version, points = self._models
-        if version != loop.store.version or now - taken > 60:
-            version, moment = loop.store.version, loop.moment(now)
-            points = [point for name in judged_models(moment) for point in _model_points(Context(moment, name))]
+        if version != loop.pipeline.version or now - taken > 60:
+            version, snapshot = loop.pipeline.version, loop.snapshot(now)
+            points = [point for name in judged_models(snapshot) for point in _model_points(Context(snapshot, name))]
             self._models = (now, version, points)
         yield from points
 
 
 def _model_points(context: Context) -> Iterator[Point]:
     model, who = context.model, (context.name,)
-    cube = context.periods([WINDOW_HOURS], [*context.moment.config.slicings, CLASS_FIELD, STEP, MARGIN], labelled=False)
-    shifts = shift_figures(
-        cube, model.classes if model else (), model.standing.prior if model else {}, context.reference
+    cube = context.periods(
+        [WINDOW_HOURS], [*context.snapshot.config.slicings, CLASS_FIELD, STEP, MARGIN], labelled=False
     )
+    shifts = shift_figures(cube, model.classes if model else (), model.state.prior if model else {}, context.reference)
     row = next(records(figures(cube.overall) | shifts))
     for name, field in (
         ("window_requests", "requests"),
@@ -186,7 +186,7 @@ def _model_points(context: Context) -> Iterator[Point]:
         ("margin", "margin_kl"),
     ):
         yield "calmon_kl_divergence", (*who, of), row[field]
-    for field in context.moment.config.slicings:
+    for field in context.snapshot.config.slicings:
         values = cube.values(field)
         estimate = Estimate(cube.field(field, values)[0])
         ece = estimate.ece

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from calmon.app.operations import OPERATIONS
 from calmon.schemas.artifact import Artifact
 from calmon.schemas.records import Feedback, Inference
-from calmon.web.operations import OPERATIONS
 
 
 class Failure(msgspec.Struct):

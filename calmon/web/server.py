@@ -15,12 +15,12 @@ from urllib.parse import urlsplit
 import uvicorn
 from msgspec.structs import replace
 
+from calmon.app.service import Service
+from calmon.daemon.daemon import Daemon
 from calmon.errors import CalmonError
-from calmon.monitor.state import Owner
+from calmon.storage.folder import Owner
 from calmon.web.access import Guard, is_loopback
 from calmon.web.api import Api
-from calmon.web.daemon import Daemon
-from calmon.web.service import Service
 
 log = logging.getLogger(__name__)
 

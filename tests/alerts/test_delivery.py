@@ -3,8 +3,8 @@ import logging
 import pytest
 from msgspec.structs import replace
 
-from calmon.alerts.courier import Courier
 from calmon.alerts.routing import receivers_for
+from calmon.alerts.sender import OutboxSender
 from calmon.schemas.alerts import Alert, Matcher
 from calmon.schemas.times import iso
 from tests.support.processes import cli, free_port
@@ -36,19 +36,19 @@ class Desk:
 
     def restart(self):
         self.monitor.restart()
-        self.book = self.monitor.loop.book
-        self.courier = Courier("r", self.monitor.store.database, self.book)
+        self.alert_store = self.monitor.loop.alert_store
+        self.sender = OutboxSender("r", self.monitor.pipeline.database, self.alert_store)
 
     def record(self, alert, changed=True):
-        self.book.record({alert.key: alert}, [alert] * changed, self.monitor.config, self.now)
+        self.alert_store.record({alert.key: alert}, [alert] * changed, self.monitor.config, self.now)
 
     def step(self):
-        wait = self.courier.step(self.monitor.config, self.now)
+        wait = self.sender.step(self.monitor.config, self.now)
         self.now += wait
         return wait
 
     def drain(self):
-        while self.monitor.store.database.rows("FROM outbox WHERE receiver = 'r'"):
+        while self.monitor.pipeline.database.rows("FROM outbox WHERE receiver = 'r'"):
             self.step()
 
 
@@ -84,7 +84,7 @@ def test_a_refused_message_does_not_block_the_next(rig, hook):
     desk = Desk(rig(webhook(hook)))
     hook.faults.append((400, {}))
     desk.record(PAGE), desk.record(OVER), desk.drain()
-    assert [message["state"] for message in hook.received] == ["resolved"] and desk.courier.refused == 1
+    assert [message["state"] for message in hook.received] == ["resolved"] and desk.sender.refused == 1
 
 
 def test_repeats_come_at_their_interval_and_do_not_pile_up(rig, hook):
@@ -102,12 +102,12 @@ def test_repeats_come_at_their_interval_and_do_not_pile_up(rig, hook):
 
 def test_a_silence_holds_an_alert_until_it_expires(rig, hook):
     desk = Desk(rig(webhook(hook)))
-    desk.book.add_silence(Matcher(rules=["ece_high"], segment={"title": "*"}), HOUR, "", START)
+    desk.alert_store.add_silence(Matcher(rules=["ece_high"], segment={"title": "*"}), HOUR, "", START)
     desk.restart(), desk.record(PAGE), desk.drain()
     assert not hook.received
     desk.now += HOUR
     desk.record(PAGE, changed=False), desk.drain()
-    assert len(hook.received) == 1 and not desk.book.silences(desk.now)
+    assert len(hook.received) == 1 and not desk.alert_store.silences(desk.now)
 
 
 @pytest.mark.parametrize("fault", ["down", "refuses", "malformed"])
@@ -125,7 +125,7 @@ def test_secrets_appear_in_no_log_or_error(rig, hook, monkeypatch, caplog, tmp_p
     desk.record(PAGE), desk.step()
     (tmp_path / "c.toml").write_text(config)
     said = cli("test-alert", "r", "--config", "c.toml", ok=False).output
-    assert desk.courier.problem and "s3cret" not in caplog.text + desk.courier.problem + said
+    assert desk.sender.problem and "s3cret" not in caplog.text + desk.sender.problem + said
 
 
 def test_a_test_alert_is_sent_and_resolved(hook, tmp_path, monkeypatch):

@@ -9,9 +9,9 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from calmon.alerts.rules.table import RULES, runbooks
+from calmon.data.history import Gap
+from calmon.demo.simulator import Simulator
 from calmon.errors import CalmonError
-from calmon.jobs.simulate import Simulator
-from calmon.monitor.history import Gap
 from tests.support.rig import label, record
 from tests.support.traffic import HOUR, MODEL, START, Traffic, drift_from
 
@@ -231,7 +231,7 @@ def test_labels_unmatched(rig, strangers, fires):
     monitor.add("inference", [record(f"req-{i}") for i in range(100)], START + HOUR)
     monitor.add("feedback", [label(f"req-{i}" if i >= strangers else f"id{i}") for i in range(100)], START + HOUR)
     monitor.loop.evaluate(START + 2 * HOUR)
-    alerts = [alert for alert in monitor.loop.book.events() if alert.rule == "labels_unmatched"]
+    alerts = [alert for alert in monitor.loop.alert_store.events() if alert.rule == "labels_unmatched"]
     assert len(alerts) == fires and all("'id9'" in alert.summary and "'req-0'" in alert.summary for alert in alerts)
 
 
@@ -245,7 +245,7 @@ def test_bad_records(rig, bad, fires):
 
 def test_offsets_lost(rig):
     monitor = rig()
-    with monitor.store.database.write() as transaction:
+    with monitor.pipeline.database.write() as transaction:
         transaction.put("gaps", [Gap(START, "12 offsets were deleted.", 12)])
     for hours, fires in ((23.9, True), (24, False)):
         monitor.loop.evaluate(START + hours * HOUR)

@@ -7,7 +7,7 @@ from calmon.calibration.evidence import kl_noise
 from calmon.calibration.fitting import predict
 from calmon.calibration.sample import Sample
 from calmon.calibration.thresholds import Tuner
-from calmon.jobs.simulate import Simulator
+from calmon.demo.simulator import Simulator
 from calmon.schemas.artifact import NEVER, Policy, Temperature
 from calmon.schemas.config import Costs
 from tests.support.windows import interval_quality

@@ -30,7 +30,7 @@ def test_two_days_of_drift_outweigh_twelve_old_ones(rig):
     assert (run.outcome, run.temperature) == ("promoted", pytest.approx(BEST, rel=0.05))
     assert run.candidates[0].hours == 336 and run.candidates[0].temperature < 1.9
     assert run.before.ece > 0.1 and run.after.ece < 0.03
-    (notice,) = monitor.loop.book.events()
+    (notice,) = monitor.loop.alert_store.events()
     assert notice.rule == "calibrator_promoted" and notice.details["expected_coverage"] == pytest.approx(
         run.after.coverage, abs=0.02
     )
@@ -107,7 +107,7 @@ def none_auto_routed(draw):
 def test_kept_with_the_reason(rig, changes, reason):
     run = refitted(monitor := rig(), DRIFTED.but(**changes))
     assert run.outcome == "kept" and reason in run.reason, run.reason
-    assert monitor.store.catalog.model(MODEL).active.calibrator_version == CALIBRATOR
+    assert monitor.pipeline.catalog.model(MODEL).active.calibrator_version == CALIBRATOR
 
 
 def test_a_fit_at_its_bound_is_never_promoted(rig):
@@ -117,7 +117,7 @@ def test_a_fit_at_its_bound_is_never_promoted(rig):
 
 def test_a_dry_run_changes_nothing(rig):
     assert refitted(monitor := rig(), DRIFTED, dry_run=True).outcome == "promoted"
-    assert not monitor.loop.runs.recent() and list(monitor.store.catalog.model(MODEL).artifacts) == [CALIBRATOR]
+    assert not monitor.loop.runs.recent() and list(monitor.pipeline.catalog.model(MODEL).artifacts) == [CALIBRATOR]
 
 
 @pytest.mark.parametrize("hold", ["auto_promote", "pin"])
@@ -138,7 +138,9 @@ def test_two_refits_at_once_promote_once(rig):
     end = monitor.send(DRIFTED)
     with ThreadPoolExecutor() as pool:
         outcomes = pool.map(lambda _: monitor.loop.refit(MODEL, end).outcome, range(3))
-    assert sorted(outcomes) == ["kept", "kept", "promoted"] and len(monitor.store.catalog.model(MODEL).artifacts) == 2
+    assert (
+        sorted(outcomes) == ["kept", "kept", "promoted"] and len(monitor.pipeline.catalog.model(MODEL).artifacts) == 2
+    )
 
 
 def test_a_promotion_is_all_or_nothing(rig, monkeypatch):
@@ -152,7 +154,9 @@ def test_a_promotion_is_all_or_nothing(rig, monkeypatch):
         refitted(monitor, DRIFTED)
     before = published.read_bytes()
     monitor.restart()
-    assert list(monitor.store.catalog.model(MODEL).artifacts) == [CALIBRATOR] and not monitor.loop.book.events()
+    assert (
+        list(monitor.pipeline.catalog.model(MODEL).artifacts) == [CALIBRATOR] and not monitor.loop.alert_store.events()
+    )
     monitor.loop.refit(MODEL, START + 72 * HOUR)
     published.write_bytes(before)  # as if the process had died between the commit and the file
     monitor.restart()
@@ -186,7 +190,7 @@ def test_a_bad_calibrator_is_rolled_back(rig, temperature, survives):
     version = promote_by_hand(monitor, temperature, end := monitor.send(Traffic(24, 200, 0.5)))
     monitor.loop.evaluate(monitor.send(Traffic(12, 200, 0.5, start=end, calibrator=version, served_at=temperature)))
     assert Router.connect(monitor.folder.path, MODEL).calibrator_version == (version if survives else CALIBRATOR)
-    assert ("calibrator_rolled_back" in [event.rule for event in monitor.loop.book.events()]) != survives
+    assert ("calibrator_rolled_back" in [event.rule for event in monitor.loop.alert_store.events()]) != survives
 
 
 def test_after_a_rollback_the_loop_waits(rig):
@@ -216,7 +220,7 @@ def binary_rig(rig, trained_on, validation_rates, rates):
 
 def test_a_rebalanced_binary_scorer_is_diagnosed_and_the_proposal_repairs_it(rig):
     monitor = binary_rig(rig, 0.5, {"all": 0.5}, {"all": 0.08})
-    (run,), model = monitor.loop.runs.recent(), monitor.store.catalog.model(MODEL)
+    (run,), model = monitor.loop.runs.recent(), monitor.pipeline.catalog.model(MODEL)
     assert (run.outcome, run.diagnosis) == ("escalated", "base_rate") and monitor.firing() >= {
         "base_rate_shift",
         "retrain_needed",
@@ -234,7 +238,7 @@ def test_a_binary_scorer_that_is_wrong_in_two_groups_has_both_named(rig):
     monitor = binary_rig(rig, 0.1, {"all": 0.1}, rates)
     named = [
         alert.segment
-        for alert in monitor.loop.book.alerts.values()
+        for alert in monitor.loop.alert_store.alerts.values()
         if alert.rule == "ece_high" and alert.state == "firing"
     ]
     assert sorted(named, key=str) == [{"sensor": "dns"}, {"sensor": "email"}]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import scenarios
-from tests.support.rig import Timeline
+from tests.support.rig import BacktestEvents
 from tests.support.traffic import HOUR, Traffic, drift_from, simulator_of
 
 SKILLS = {4: 3.4, 10: 4.6, 77: 5.0}
@@ -25,7 +25,7 @@ def test_scenario(rig, scenario, with_logits, classes, seed):
         hour + 120, 500, 0.2, seed, simulator=simulator_of(classes, skill=SKILLS[classes]), with_logits=with_logits
     )
     traffic, best = scenarios.simulated(scenario, traffic, hour)
-    timeline = Timeline(rig().baseline(traffic).replay(traffic).events, traffic.start + hour * HOUR)
+    timeline = BacktestEvents(rig().baseline(traffic).replay(traffic).events, traffic.start + hour * HOUR)
     if not with_logits and not timeline.swaps:
         assert "saturation" in timeline.refits[-1]["reason"] and scenario == "overconfident", timeline
     else:

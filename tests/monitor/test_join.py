@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from calmon.errors import CalmonError, UnavailableError
 from calmon.jobs.retention import purge
+from calmon.monitor.join import Join
 from calmon.monitor.reading.keys import keys_of
-from calmon.monitor.store.join import Join
 from calmon.schemas import limits
 from calmon.schemas.records import Counts
 from tests.support.expected import assert_same_hours, expected_hours
@@ -61,7 +61,9 @@ def all_sums(monitor):
         "SELECT hour, model, calibrator, field, value, cell, round(sum(COLUMNS(* EXCLUDE (hour, model, calibrator, "
         "field, value, cell, merged))), 8) FROM sums GROUP BY ALL"
     )
-    return {row[:6]: pytest.approx(row[6:], abs=1e-7) for row in monitor.store.database.rows(statement) if any(row[6:])}
+    return {
+        row[:6]: pytest.approx(row[6:], abs=1e-7) for row in monitor.pipeline.database.rows(statement) if any(row[6:])
+    }
 
 
 @settings(max_examples=25)
@@ -69,7 +71,7 @@ def all_sums(monitor):
 def test_order_batching_repeats_and_restarts_change_nothing(tmp_path_factory, events, random):
     config = '[labels]\nexclude_sources = ["complaint"]'
     plain, messy = (Rig(tmp_path_factory.mktemp("state"), config).baseline() for _ in range(2))
-    plain.store.apply(
+    plain.pipeline.apply(
         [plain.parse(stream, [r for s, r in events if s == stream]) for stream in ("inference", "feedback")], LATER
     )
     sent = events + random.choices(events, k=5)
@@ -80,15 +82,15 @@ def test_order_batching_repeats_and_restarts_change_nothing(tmp_path_factory, ev
             [messy.parse(stream, [r for s, r in batch if s == stream]) for stream in ("feedback", "inference")], LATER
         )
         random.choice(
-            [messy.restart, lambda: messy.store.compact(0), *[lambda: messy.service.inbox.settle(LATER)] * 3]
+            [messy.restart, lambda: messy.pipeline.compact(0), *[lambda: messy.service.inbox.join_waiting(LATER)] * 3]
         )()
-    messy.service.inbox.settle(LATER)
+    messy.service.inbox.join_waiting(LATER)
     assert {key: value.expected for key, value in all_sums(messy).items()} == all_sums(plain)
     assert sum(row["requests"] for row in messy.hourly()) == len(
         {(r["request_id"], r["model_version"]) for s, r in events if s == "inference"}
     )
-    with messy.store.database.write() as transaction:
-        messy.store.restate(transaction, messy.store.tallier)
+    with messy.pipeline.database.write() as transaction:
+        messy.pipeline.restate(transaction, messy.pipeline.aggregator)
     assert {key: value.expected for key, value in all_sums(messy).items()} == all_sums(plain)
     plain.service.close(), messy.service.close()
 
@@ -114,7 +116,7 @@ def test_the_same_batch_twice_changes_nothing(rig):
     again = [monitor.add(*batch) for batch in batches.items()], monitor.hourly()
     assert first[0] == [Counts(stored=2, rejected=1), Counts(stored=2)]
     assert again == ([Counts(repeated=2, rejected=1), Counts(repeated=2)], first[1])
-    assert monitor.store.database.rows("SELECT count(*) FROM quarantine") == [(1,)]
+    assert monitor.pipeline.database.rows("SELECT count(*) FROM quarantine") == [(1,)]
 
 
 def test_a_label_outside_the_classes_is_wrong_and_counted_by_name(rig):
@@ -222,7 +224,7 @@ def test_segment_values_past_the_limit_are_pooled(rig):
 def test_unmapped_fields_are_not_stored(rig):
     monitor = rig()
     monitor.service.inbox.stage([monitor.parse("inference", [record(message="my card is 4111-1111")])], LATER)
-    monitor.service.inbox.settle(LATER)
+    monitor.service.inbox.join_waiting(LATER)
     assert not any(b"4111" in path.read_bytes() for path in monitor.folder.path.iterdir() if path.is_file())
 
 
@@ -234,10 +236,10 @@ def test_a_failed_join_leaves_the_batch_in_the_inbox(rig, monkeypatch):
     monitor.service.inbox.stage([monitor.parse("inference", [record()])], LATER)
     with monkeypatch.context() as patch, pytest.raises(UnavailableError, match="disk full"):
         patch.setattr(Join, "_tally", fail)
-        monitor.service.inbox.settle(LATER)
-    assert monitor.store.database.rows("SELECT count(*) FROM requests") == [(0,)]
+        monitor.service.inbox.join_waiting(LATER)
+    assert monitor.pipeline.database.rows("SELECT count(*) FROM requests") == [(0,)]
     monitor.restart()
-    monitor.service.inbox.settle(LATER)
+    monitor.service.inbox.join_waiting(LATER)
     assert [row["requests"] for row in monitor.hourly()] == [1]
 
 
@@ -245,11 +247,13 @@ def test_purged_hours_keep_their_sums_and_refuse_late_requests(rig):
     traffic, monitor = Traffic(96, 50, 0.5), rig()
     monitor.send(traffic)
     before = monitor.hourly()
-    assert purge(monitor.store, 2, LATER) == sum(row["requests"] for row in before[:48])
+    assert purge(monitor.pipeline, 2, LATER) == sum(row["requests"] for row in before[:48])
     assert monitor.add("inference", traffic.tables()[0]) == Counts(
         too_late=sum(r["requests"] for r in before[:48]), repeated=sum(r["requests"] for r in before[48:])
     )
-    assert monitor.store.database.rows("SELECT count(*) FROM labels") == [(sum(row["labels"] for row in before[48:]),)]
+    assert monitor.pipeline.database.rows("SELECT count(*) FROM labels") == [
+        (sum(row["labels"] for row in before[48:]),)
+    ]
     assert monitor.baseline(traffic).hourly()[0]["ece_labelled"] == before[0]["ece_labelled"]
     assert monitor.add("inference", [record(timestamp=START - 900 * HOUR)]) == Counts(stored=1)
 
@@ -261,16 +265,16 @@ def test_one_absurd_time_moves_neither_windows_nor_retention(rig):
         "inference", [record("a", timestamp="2099-01-01"), record("b", timestamp=LATER), record("c", timestamp=0)]
     )
     assert counts == Counts(stored=1, rejected=2)
-    assert monitor.store.history.span() == (START // HOUR, START // HOUR + 48)
-    assert purge(monitor.store, 30, LATER) == 0
+    assert monitor.pipeline.history.span() == (START // HOUR, START // HOUR + 48)
+    assert purge(monitor.pipeline, 30, LATER) == 0
 
 
 def test_retention_keeps_the_file_level(rig):
     monitor, sizes = rig(), []
     for day in range(12):
-        purge(monitor.store, 2, monitor.send(Traffic(24, 2500, start=START + day * 24 * HOUR)))
-        monitor.store.database.rows("CHECKPOINT")
-        sizes.append(monitor.store.database.path.stat().st_size)
+        purge(monitor.pipeline, 2, monitor.send(Traffic(24, 2500, start=START + day * 24 * HOUR)))
+        monitor.pipeline.database.rows("CHECKPOINT")
+        sizes.append(monitor.pipeline.database.path.stat().st_size)
     assert max(sizes[8:]) < 1.25 * max(sizes[:6])
 
 

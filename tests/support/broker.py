@@ -37,8 +37,8 @@ class Broker(Process):
     def __init__(self, folder):
         java = [need("java"), "-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", _jars()]
         self.address, self.secure_address, controller = (f"127.0.0.1:{free_port()}" for _ in range(3))
-        store, self.ca_file = folder / "broker.p12", folder / "ca.pem"
-        keytool = [need("keytool"), "-keystore", store, "-storepass", PASSWORD, "-alias", "broker"]
+        pipeline, self.ca_file = folder / "broker.p12", folder / "ca.pem"
+        keytool = [need("keytool"), "-keystore", pipeline, "-storepass", PASSWORD, "-alias", "broker"]
         for step in (
             ["-genkeypair", "-keyalg", "EC", "-dname", "CN=test", "-ext", "san=ip:127.0.0.1"],
             ["-exportcert", "-rfc", "-file", self.ca_file],
@@ -56,7 +56,7 @@ class Broker(Process):
             "listener.security.protocol.map": "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL",
             "sasl.enabled.mechanisms": "PLAIN",
             "listener.name.sasl_ssl.plain.sasl.jaas.config": login,
-            "ssl.keystore.location": store,
+            "ssl.keystore.location": pipeline,
             "ssl.keystore.password": PASSWORD,
             "log.dirs": folder / "data",
             "auto.create.topics.enable": "false",

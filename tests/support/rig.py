@@ -6,17 +6,17 @@ import tomllib
 import msgspec
 import numpy as np
 
+from calmon.app.operations import OPERATIONS
+from calmon.app.service import Service
+from calmon.backtest.backtest import Backtest
 from calmon.calibration.sample import Sample
-from calmon.jobs.backtest import Backtest
 from calmon.jobs.baseline import baseline_of
-from calmon.monitor import reports
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.parser import Parser
-from calmon.monitor.state import StateFolder
+from calmon.reports import ranges as reports
 from calmon.schemas.config import Config
 from calmon.schemas.times import parse_time
-from calmon.web.operations import OPERATIONS
-from calmon.web.service import Service
+from calmon.storage.folder import StateFolder
 from tests.support.traffic import CALIBRATOR, HOUR, MODEL, START, lines_of
 
 LATER = START + 400 * 24 * HOUR
@@ -55,7 +55,7 @@ class Rig:
     def _open(self, config):
         self.config_text, self.config = config, config_of(config)
         self.service = Service(self.folder, self.config, self.folder.config)
-        self.store, self.loop = self.service.store, self.service.loop
+        self.pipeline, self.loop = self.service.pipeline, self.service.loop
         self._parsers = {}
 
     def restart(self, config=None):
@@ -83,10 +83,10 @@ class Rig:
         )
         if stream not in self._parsers:
             self._parsers[stream] = Parser(stream, self.config)
-        return self._parsers[stream].parse(Chunk.of(lines, "test"), self.store.catalog, now)
+        return self._parsers[stream].parse(Chunk.of(lines, "test"), self.pipeline.catalog, now)
 
     def add(self, stream, records, now=LATER):
-        return self.store.apply([self.parse(stream, records, now)], now)[stream]
+        return self.pipeline.apply([self.parse(stream, records, now)], now)[stream]
 
     def send(self, traffic):
         """Store it all as of its end, and return that time."""
@@ -99,25 +99,25 @@ class Rig:
         return OPERATIONS[method, path](self.service, now, given)
 
     def hourly(self):
-        return reports.hourly(self.store)
+        return reports.hourly(self.pipeline)
 
     def metrics(self, by=None):
-        return list(reports.metrics(self.store, self.config, by=by))
+        return list(reports.metrics(self.pipeline, self.config, by=by))
 
     def firing(self):
-        return {alert.rule for alert in self.loop.book.alerts.values() if alert.state == "firing"}
+        return {alert.rule for alert in self.loop.alert_store.alerts.values() if alert.state == "firing"}
 
     def replay(self, traffic):
         """A backtest from this store's baselines."""
         scratch = self.folder.path / f"backtest-{len(list(self.folder.path.iterdir()))}"
         scratch.mkdir()
-        with Backtest(scratch, self.store.catalog.models, self.store.settings, self.config) as backtest:
+        with Backtest(scratch, self.pipeline.catalog.versions, self.pipeline.settings, self.config) as backtest:
             for stream, table in zip(("inference", "feedback"), traffic.tables(), strict=False):
                 backtest.add([self.parse(stream, table)], LATER)
-            return Timeline(backtest.events(), traffic.start)
+            return BacktestEvents(backtest.events(), traffic.start)
 
 
-class Timeline:
+class BacktestEvents:
     """A backtest's events, each with its `hour` since `start`."""
 
     def __init__(self, events, start):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import softmax
 
-from calmon.jobs.simulate import Simulator
+from calmon.demo.simulator import Simulator
 
 MODEL, CALIBRATOR = "simulated_v1", "temp_v1"
 START = 1_735_689_600  # 2025-01-01T00:00:00Z

@@ -15,8 +15,8 @@ import httpx
 import pytest
 
 from calmon import Router
+from calmon.daemon.supervisor import Supervisor
 from calmon.schemas import limits
-from calmon.web.health import Health
 from tests.support.expected import assert_same_hours, expected_hours
 from tests.support.processes import TOKEN, Daemon, cli, cli_json, eventually
 from tests.support.rig import record
@@ -236,14 +236,14 @@ def test_a_full_disk_acknowledges_nothing_shows_and_heals():
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_failed_job_and_a_dead_thread_show():
-    health = Health()
-    health.start("doomed", lambda stop, report: sys.exit())
-    with health.watching("refit"):
+    supervisor = Supervisor()
+    supervisor.start("doomed", lambda stop, report: sys.exit())
+    with supervisor.watching("refit"):
         raise MemoryError
-    eventually(lambda: health.components() == {"doomed": "its thread has died", "refit": "MemoryError"})
-    with health.watching("refit"):
+    eventually(lambda: supervisor.components() == {"doomed": "its thread has died", "refit": "MemoryError"})
+    with supervisor.watching("refit"):
         pass
-    assert health.components()["refit"] is None and health.failures["refit"] == 1
+    assert supervisor.components()["refit"] is None and supervisor.failures["refit"] == 1
 
 
 def test_a_reload_applies_and_a_faulty_one_keeps_the_old_rules(hook):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from calmon.web.dashboard.pages import VIEWS
+from calmon.dashboard.pages import VIEWS
 from tests.support.processes import Daemon, cli, eventually, need
 from tests.support.traffic import HOUR, Traffic, drift_from
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from calmon.alerts.context import Context
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
-from calmon.alerts.rules.slices import bars, fields_of, findings
+from calmon.alerts.rules.slices import fields_of, findings, required_sigmas
 from calmon.calibration.cells import Cells
 from calmon.calibration.estimates import Z95
 from calmon.calibration.scores import Array, ratio
+from calmon.data.cube import MARGIN, STEP, Cube, Slice
 from calmon.errors import CalmonError
-from calmon.monitor.cube import MARGIN, STEP, Cube, Slice
-from calmon.monitor.figures import INTERVAL, figures, shift_figures
+from calmon.reports.figures import INTERVAL, figures, shift_figures
 from calmon.schemas.config import CLASS_FIELD, CustomRule
 
 _SHIFTS = ("kl_divergence_vs_train", "confidence_kl", "margin_kl")
@@ -44,9 +44,9 @@ def _judge(context: Context, rule: Rule, bound: Bound) -> _Judged:
     labelled = bound.metric not in (*_LABEL_FREE, *_COUNTS)
     cube = context.periods([rule.window_hours], fields_of(context, rule), labelled)
     if bound.metric in _COUNTS:  # a swap must not look like a drop in traffic
-        end = context.moment.end
-        cube = context.moment.history.cube(context.name, fields_of(context, rule), [end - rule.window_hours, end])
-    sigmas = float(bars(rule, cube.slices).max())
+        end = context.snapshot.end
+        cube = context.snapshot.history.cube(context.name, fields_of(context, rule), [end - rule.window_hours, end])
+    sigmas = float(required_sigmas(rule, cube.slices).max())
     strict, usual = figures(cube.cells[0], sigmas=sigmas), figures(cube.cells[0])
     if bound.metric in _SHIFTS:
         strict[bound.metric] = _shift(context, rule, bound.metric)
@@ -66,9 +66,9 @@ def _judge(context: Context, rule: Rule, bound: Bound) -> _Judged:
 def _shift(context: Context, rule: Rule, metric: str) -> Array:
     cube: Cube = context.periods([rule.window_hours], (CLASS_FIELD, STEP, MARGIN), labelled=False, flat=True)
     model = context.model
-    return shift_figures(
-        cube, model.classes if model else (), model.standing.prior if model else {}, context.reference
-    )[metric]
+    return shift_figures(cube, model.classes if model else (), model.state.prior if model else {}, context.reference)[
+        metric
+    ]
 
 
 def _described(rule: Rule, bound: Bound, judged: _Judged, i: int) -> Finding:
@@ -81,7 +81,7 @@ def _described(rule: Rule, bound: Bound, judged: _Judged, i: int) -> Finding:
 
 
 def target_missed(context: Context, rule: Rule) -> Iterator[Finding]:
-    targets = context.moment.config.targets
+    targets = context.snapshot.config.targets
     wanted = [
         ("coverage", targets.min_coverage, False),
         ("estimated_auto_route_accuracy", None if targets.max_risk is None else 1 - targets.max_risk, False),

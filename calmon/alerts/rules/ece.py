@@ -8,11 +8,11 @@ import numpy as np
 from calmon.alerts.context import Context, ladder
 from calmon.alerts.rules.persistence import Persistence, recovered
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
-from calmon.alerts.rules.slices import bars, fields_of, findings
+from calmon.alerts.rules.slices import fields_of, findings, required_sigmas
 from calmon.calibration.estimates import Estimate
 from calmon.calibration.evidence import Gaps
 from calmon.calibration.scores import Array
-from calmon.monitor.cube import Slice
+from calmon.data.cube import Slice
 from calmon.schemas.config import CLASS_FIELD
 
 
@@ -43,7 +43,7 @@ def _baselines(context: Context, slices: Sequence[Slice], classes: Array) -> Gap
 def _high(context: Context, rule: Rule, fields: list[str]) -> tuple[Persistence, Array, tuple[Any, ...]]:
     window = Persistence(context, rule, fields)
     slices = window.cube.slices
-    classes, sigmas = np.array([field == CLASS_FIELD for field, _ in slices]), bars(rule, slices)
+    classes, sigmas = np.array([field == CLASS_FIELD for field, _ in slices]), required_sigmas(rule, slices)
     baseline = _baselines(context, slices, classes)
     lasting = window.lasting(rule.limit, sigmas, baseline, absolute=~classes)
     clear = window.recovered(rule.limit)
@@ -61,7 +61,7 @@ def ece_high(context: Context, rule: Rule) -> Iterator[Finding]:
 
 
 def ood_calibration(context: Context, rule: Rule) -> Iterator[Finding]:
-    if not (outside := context.moment.config.out_of_domain):
+    if not (outside := context.snapshot.config.out_of_domain):
         return
     window, lasting, (breach, clear, *rest) = _high(context, rule, list(outside))
     for i, (field, value) in enumerate(window.cube.slices):
@@ -76,7 +76,7 @@ def ood_calibration(context: Context, rule: Rule) -> Iterator[Finding]:
 
 def _in_domain(context: Context, found: Iterator[Finding]) -> Iterator[Finding]:
     """The out-of-domain slice is expected to be worse, and has a rule of its own."""
-    outside = context.moment.config.out_of_domain.items()
+    outside = context.snapshot.config.out_of_domain.items()
     return (finding for finding in found if not finding.segment.items() & outside)
 
 
@@ -113,7 +113,7 @@ def calibration_break(context: Context, rule: Rule) -> Iterator[Finding]:
     cube = context.trailing(spans, fields_of(context, rule))
     estimate = Estimate(cube.cells)
     enough = estimate.labels >= rule.min_labels
-    bound = np.where(enough, estimate.gaps.at_least(bars(rule, cube.slices)), -1)
+    bound = np.where(enough, estimate.gaps.at_least(required_sigmas(rule, cube.slices)), -1)
     breach = bound.max(0) > rule.limit
     clear = recovered(estimate[len(spans) * 3 // 4 :], rule.limit, 2 * rule.min_labels) & ~breach
     # The whole model is on its way to firing once its estimate is over the limit; segments then wait for it.

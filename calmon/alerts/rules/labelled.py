@@ -12,9 +12,9 @@ from calmon.calibration.estimates import Z95, Estimate
 from calmon.calibration.evidence import Gaps, sigmas_for
 from calmon.calibration.metrics import BINS
 from calmon.calibration.scores import ratio
-from calmon.monitor.catalog import Reference
-from calmon.monitor.cube import OVERALL, STEP, TRUTH, Cube
-from calmon.monitor.figures import risk_curve
+from calmon.data.catalog import Reference
+from calmon.data.cube import OVERALL, STEP, TRUTH, Cube
+from calmon.reports.figures import risk_curve
 from calmon.schemas.config import CLASS_FIELD
 
 
@@ -126,7 +126,7 @@ def reliability_gap(context: Context, rule: Rule, reference: Reference) -> Findi
 @against_reference
 def coverage_at_risk_drop(context: Context, rule: Rule, reference: Reference) -> Finding:
     cube, estimate, hours = _sufficient(context, rule, STEP)
-    target = context.moment.config.target_risk
+    target = context.snapshot.config.target_risk
     now, good = risk_curve(cube), risk_curve(reference.cube)
     step, best = good.best_step(target), now.best_step(target)
     if step is None or not estimate.known or estimate.labels < rule.min_labels:

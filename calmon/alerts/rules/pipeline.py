@@ -24,7 +24,7 @@ class _Silence(NamedTuple):
 def _silence(context: Context, counts: Array) -> _Silence | None:
     if not (active := np.flatnonzero(counts)).size:
         return None
-    now = LOOKBACK_HOURS - (context.moment.end - context.moment.now / HOUR)
+    now = LOOKBACK_HOURS - (context.snapshot.end - context.snapshot.now / HOUR)
     return _Silence(
         max(now - active[-1] - 1, 0),
         int(np.diff(active).max(initial=1)) - 1,
@@ -42,12 +42,12 @@ def _judge_silence(rule: Rule, silence: _Silence, what: str) -> Finding:
 
 
 def traffic_missing(context: Context, rule: Rule) -> Iterator[Finding]:
-    mine, everyone = context.traffic()[0], context.moment.timeline.requests.sum(0)
+    mine, everyone = context.traffic()[0], context.snapshot.timeline.requests.sum(0)
     if not (silence := _silence(context, mine)):
         yield Finding(Verdict.UNKNOWN)
         return
     # Logs that are shipped in batches have gaps in their arrival, though not in their times.
-    shipped = _silence(context, context.moment.arrivals.requests)
+    shipped = _silence(context, context.snapshot.arrivals.requests)
     finding = _judge_silence(
         rule, silence._replace(longest_gap=max(silence.longest_gap, shipped.longest_gap if shipped else 0)), "requests"
     )
@@ -60,7 +60,7 @@ def traffic_missing(context: Context, rule: Rule) -> Iterator[Finding]:
 
 
 def labels_missing(context: Context, rule: Rule) -> Iterator[Finding]:
-    arrivals = context.moment.arrivals
+    arrivals = context.snapshot.arrivals
     # Stragglers go on arriving for hours after labelling has stopped.
     trickle = np.median(arrivals.labels[arrivals.labels > 0]) / 20 if arrivals.labels.any() else 0
     if silence := _silence(context, arrivals.labels > trickle):
@@ -80,8 +80,8 @@ def labels_missing(context: Context, rule: Rule) -> Iterator[Finding]:
 
 
 def labels_unmatched(context: Context, rule: Rule) -> Iterator[Finding]:
-    now = context.moment.now
-    labels, unmatched, label_ids, request_ids = context.moment.history.unmatched(
+    now = context.snapshot.now
+    labels, unmatched, label_ids, request_ids = context.snapshot.history.unmatched(
         now - rule.window_hours * HOUR, now - HOUR / 4
     )
     if labels < rule.min_labels or not request_ids:
@@ -99,7 +99,7 @@ def labels_unmatched(context: Context, rule: Rule) -> Iterator[Finding]:
 
 
 def bad_records(context: Context, rule: Rule) -> Iterator[Finding]:
-    requests, labels, rejected = (counts[-rule.window_hours :].sum() for counts in context.moment.arrivals)
+    requests, labels, rejected = (counts[-rule.window_hours :].sum() for counts in context.snapshot.arrivals)
     if not (total := requests + labels + rejected):
         yield Finding(Verdict.UNKNOWN)
         return
@@ -109,7 +109,9 @@ def bad_records(context: Context, rule: Rule) -> Iterator[Finding]:
 
 
 def offsets_lost(context: Context, rule: Rule) -> Iterator[Finding]:
-    recent = [gap for gap in context.moment.history.gaps() if gap.time > context.moment.now - rule.window_hours * HOUR]
+    recent = [
+        gap for gap in context.snapshot.history.gaps() if gap.time > context.snapshot.now - rule.window_hours * HOUR
+    ]
     summary = " ".join(gap.description for gap in recent[-5:]) or "No recent gap."
     yield Finding(verdict(recent, not recent), summary, sum(gap.size or 0 for gap in recent))
 
@@ -125,12 +127,12 @@ def baseline_missing(context: Context, rule: Rule) -> Iterator[Finding]:
 
 
 def calibrator_not_adopted(context: Context, rule: Rule) -> Iterator[Finding]:
-    if not context.model or len(context.model.standing.activations) == 1:
+    if not context.model or len(context.model.state.activations) == 1:
         yield Finding(Verdict.CLEAR)
         return
-    swap = context.model.standing.activations[-1]
+    swap = context.model.state.activations[-1]
     # Only whole hours after the swap count, and of those the latest.
-    hours = min(context.moment.end - hour_after(swap.time), rule.window_hours + 1)
+    hours = min(context.snapshot.end - hour_after(swap.time), rule.window_hours + 1)
     recent = slice(LOOKBACK_HOURS - max(hours, 0), None)
     requests, adopted = (
         context.traffic()[0][recent].sum(),
@@ -139,7 +141,7 @@ def calibrator_not_adopted(context: Context, rule: Rule) -> Iterator[Finding]:
     if requests < _FEWEST:
         yield Finding(Verdict.UNKNOWN)
         return
-    share, due = adopted / requests, context.moment.now - swap.time >= rule.window_hours * HOUR
+    share, due = adopted / requests, context.snapshot.now - swap.time >= rule.window_hours * HOUR
     summary = f"{share:.0%} of recent requests log the active calibrator, {swap.version}."
     yield Finding(
         verdict(share < rule.limit and due, share >= (1 + rule.limit) / 2, pending=share < rule.limit), summary, share
@@ -147,10 +149,10 @@ def calibrator_not_adopted(context: Context, rule: Rule) -> Iterator[Finding]:
 
 
 def refit_overdue(context: Context, rule: Rule) -> Iterator[Finding]:
-    run = context.moment.runs.get(context.name)
+    run = context.snapshot.runs.get(context.name)
     drifts = [parse_time(alert.fired_at) for name in DRIFT_RULES if (alert := context.firing(name)) and alert.fired_at]
     unanswered = [fired for fired in drifts if not run or parse_time(run.time) < fired]
-    waiting = (context.moment.now - min(unanswered, default=context.moment.now)) / HOUR
+    waiting = (context.snapshot.now - min(unanswered, default=context.snapshot.now)) / HOUR
     summary = f"Drift has waited {waiting:.0f} hours for a refit."
     yield Finding(
         verdict(waiting >= rule.window_hours, waiting < rule.window_hours),
@@ -161,7 +163,7 @@ def refit_overdue(context: Context, rule: Rule) -> Iterator[Finding]:
 
 
 def retrain_needed(context: Context, rule: Rule) -> Iterator[Finding]:
-    high, run = context.firing("ece_high"), context.moment.runs.get(context.name)
+    high, run = context.firing("ece_high"), context.snapshot.runs.get(context.name)
     if not high:
         yield Finding(Verdict.CLEAR, "ece_high is not firing.")
     elif run and run.outcome == "escalated" and high.incident in run.incidents:

@@ -9,7 +9,7 @@ from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.calibration.evidence import sigmas_for
 from calmon.calibration.sample import NO_VALUE
 from calmon.calibration.scores import Array
-from calmon.monitor.cube import Slice
+from calmon.data.cube import Slice
 from calmon.schemas.config import CLASS_FIELD
 
 ALL_CLASSES = {CLASS_FIELD: "*"}
@@ -18,10 +18,10 @@ ALL_CLASSES = {CLASS_FIELD: "*"}
 def fields_of(context: Context, rule: Rule, with_classes: bool = False) -> list[str]:
     if rule.segments is not None:
         return list(rule.segments)
-    return [*context.moment.config.slicings, *([CLASS_FIELD] if with_classes else [])]
+    return [*context.snapshot.config.slicings, *([CLASS_FIELD] if with_classes else [])]
 
 
-def bars(rule: Rule, slices: Sequence[Slice]) -> Array:
+def required_sigmas(rule: Rule, slices: Sequence[Slice]) -> Array:
     """The evidence that each slice needs. Segments share one allowance of false alarms, and classes another."""
     classes = np.array([field == CLASS_FIELD for field, _ in slices])
     sigmas = np.where(
@@ -40,7 +40,7 @@ def findings(
     """
     firing = [
         a
-        for a in context.moment.alerts.values()
+        for a in context.snapshot.alerts.values()
         if a.state == "firing" and a.rule == rule.name and a.model_version == context.name
     ]
     open_slices = {item for alert in firing for item in alert.segment.items()}

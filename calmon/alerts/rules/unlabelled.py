@@ -9,9 +9,9 @@ from calmon.calibration.estimates import Z95
 from calmon.calibration.evidence import kl_noise
 from calmon.calibration.metrics import kl_divergence
 from calmon.calibration.scores import ratio
-from calmon.monitor.catalog import Reference
-from calmon.monitor.cube import MARGIN, STEP
-from calmon.monitor.figures import class_counts, histograms
+from calmon.data.catalog import Reference
+from calmon.data.cube import MARGIN, STEP
+from calmon.reports.figures import class_counts, histograms
 from calmon.schemas.config import CLASS_FIELD
 
 MIN_REQUESTS = 200
@@ -66,7 +66,7 @@ def distribution_shift(context: Context, rule: Rule, reference: Reference) -> Fi
     cube = context.trailing(spans, _FIELDS, labelled=False, flat=True)
     size, known, names = reference.size, None, []
     if what == "class_mix":
-        prior = context.model.standing.prior if context.serving == context.model.standing.baseline else {}
+        prior = context.model.state.prior if context.serving == context.model.state.baseline else {}
         counts, expected, known = class_counts(cube, context.model.classes, prior, reference)
         size, names = np.inf if prior else size, list(context.model.classes)
     else:

@@ -20,14 +20,14 @@ from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicParti
 from kafka.errors import KafkaError, OffsetOutOfRangeError
 from msgspec import Struct
 
+from calmon.data.history import Gap
+from calmon.data.parsed import Parsed
 from calmon.errors import UnavailableError
-from calmon.monitor.history import Gap
+from calmon.monitor.inbox import Inbox
 from calmon.monitor.kafka.client import TIMEOUT_MS, connection
 from calmon.monitor.reading.chunks import Chunk, Envelope
-from calmon.monitor.reading.parsed import Parsed
-from calmon.monitor.store.database import Database, Transaction
-from calmon.monitor.store.inbox import Inbox
 from calmon.schemas.config import Kafka
+from calmon.storage.database import Database, Transaction
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class KafkaSource:
         self._tried = False
         self._stored: dict[TopicPartition, int] = {}
 
-    def behind(self, now: float) -> bool:
+    def has_backlog(self, now: float) -> bool:
         """Whether a backlog is being read. Rules wait for it, so that they do not judge half of a past incident."""
         if self._goal is None:
             return not self._tried

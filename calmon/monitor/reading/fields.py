@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 
 from calmon.calibration.sample import Categories
 from calmon.calibration.scores import Array
-from calmon.monitor.catalog import Catalog
-from calmon.monitor.classes import class_indices, fold
-from calmon.monitor.columns import (
+from calmon.data.catalog import Catalog
+from calmon.data.columns import (
     ABSENT,
     categories,
     flags,
@@ -21,6 +20,7 @@ from calmon.monitor.columns import (
     numbers,
     whole,
 )
+from calmon.monitor.classes import class_indices, fold
 from calmon.monitor.reading.mapping import FieldMap
 from calmon.monitor.reading.verdicts import Verdicts
 from calmon.schemas import limits
@@ -92,9 +92,9 @@ class Extracted:
         """Words for "nothing" are no label, unless a model has a class of that name."""
 
         def clean(name: str) -> str:
-            if not is_placeholder(name) or (fold(name) == "none" and not catalog.models):
+            if not is_placeholder(name) or (fold(name) == "none" and not catalog.versions):
                 return name
-            return name if any(class_indices([name], m.classes)[0] >= 0 for m in catalog.models.values()) else ABSENT
+            return name if any(class_indices([name], m.classes)[0] >= 0 for m in catalog.versions.values()) else ABSENT
 
         return names_column(self.names(field, clean))
 

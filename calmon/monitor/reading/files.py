@@ -21,12 +21,12 @@ import numpy as np
 import pyarrow as pa
 from xopen import xopen
 
+from calmon.data.catalog import Catalog
+from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
-from calmon.monitor.catalog import Catalog
 from calmon.monitor.reading.chunks import CHUNK_RECORDS, Chunk, line_chunks
 from calmon.monitor.reading.documents import document_chunk, json_shape
 from calmon.monitor.reading.mapping import FieldMap
-from calmon.monitor.reading.parsed import Parsed
 from calmon.monitor.reading.parser import Parser
 from calmon.monitor.reading.tables import Layout
 from calmon.schemas import limits

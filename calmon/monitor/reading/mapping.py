@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from calmon.monitor.columns import SEGMENT
-from calmon.monitor.sql import literal
+from calmon.data.columns import SEGMENT
 from calmon.schemas.config import Config, Constant
 from calmon.schemas.records import RECORDS
+from calmon.storage.session import literal
 
 Path = tuple[str, ...]
 

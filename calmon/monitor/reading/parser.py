@@ -12,10 +12,8 @@ import pyarrow.compute as pc
 
 from calmon.calibration.sample import NO_VALUE
 from calmon.calibration.scores import Array
-from calmon.errors import CalmonError
-from calmon.monitor.catalog import Catalog
-from calmon.monitor.classes import aligned, fold
-from calmon.monitor.columns import (
+from calmon.data.catalog import Catalog
+from calmon.data.columns import (
     LABELS,
     REQUESTS,
     SEGMENT,
@@ -24,19 +22,21 @@ from calmon.monitor.columns import (
     present,
     whole,
 )
+from calmon.data.parsed import Parsed
+from calmon.errors import CalmonError
+from calmon.monitor.classes import aligned, fold
 from calmon.monitor.reading import timestamps
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.fields import Extracted
 from calmon.monitor.reading.keys import keys_of
 from calmon.monitor.reading.mapping import NUMBERS, FieldMap, envelope_column
-from calmon.monitor.reading.parsed import Parsed
 from calmon.monitor.reading.scores import ScoreReader, mention_sql
 from calmon.monitor.reading.text import checked_text
 from calmon.monitor.reading.verdicts import Verdicts
-from calmon.monitor.sql import Transform, identifier, scratch_session
 from calmon.schemas import limits
 from calmon.schemas.config import Config
 from calmon.schemas.records import DECISIONS
+from calmon.storage.session import Transform, identifier, scratch_session
 
 REJECTS = pa.schema(
     {

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calmon.calibration.scores import LOGIT_LIMIT, Array, binary_logits, logits_of
+from calmon.data.columns import flags, lengths_of, lists, matrix_column, numbers, present, whole
 from calmon.monitor.classes import REST
-from calmon.monitor.columns import flags, lengths_of, lists, matrix_column, numbers, present, whole
 from calmon.monitor.reading.mapping import SCORE_LISTS, FieldMap
 from calmon.monitor.reading.verdicts import Verdicts
-from calmon.monitor.sql import Session, literal
 from calmon.schemas import limits
 from calmon.schemas.config import Input
+from calmon.storage.session import Session, literal
 
 SUM_TOLERANCE = 0.1
 _NAMES = pa.list_(pa.string())

@@ -7,11 +7,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from calmon.data.columns import whole
 from calmon.errors import CalmonError
 from calmon.monitor.classes import fold
-from calmon.monitor.columns import whole
 from calmon.monitor.reading.mapping import SCORE_LISTS, FieldMap
-from calmon.monitor.sql import Session, scratch_session
+from calmon.storage.session import Session, scratch_session
 
 _WIDE = {"logits": "logits?", "probabilities": "probabilit(?:y|ies)|probas?|probs?"}
 

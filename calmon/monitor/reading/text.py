@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calmon.monitor.columns import flags, numbers, present
+from calmon.data.columns import flags, numbers, present
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.verdicts import Verdicts
 from calmon.schemas import limits

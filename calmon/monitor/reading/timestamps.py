@@ -11,12 +11,12 @@ import pyarrow as pa
 from dateutil import parser
 
 from calmon.calibration.scores import Array
-from calmon.monitor.columns import numbers, present
+from calmon.data.columns import numbers, present
 from calmon.monitor.reading.verdicts import Verdicts
-from calmon.monitor.sql import literal
 from calmon.schemas import limits
 from calmon.schemas.config import Input
 from calmon.schemas.times import HOUR
+from calmon.storage.session import literal
 
 _EARLIEST = datetime(limits.EARLIEST_YEAR, 1, 1, tzinfo=UTC).timestamp()
 _SET_FORMAT = "set input.time_format, such as '%d/%m/%Y %H:%M'"

@@ -8,10 +8,10 @@ import pyarrow as pa
 from calmon.calibration.rebuild import lift_zeros
 from calmon.calibration.sample import NO_VALUE, Sample
 from calmon.calibration.scores import Array
+from calmon.data.catalog import Catalog
+from calmon.data.columns import categories, lengths_of, numbers, segment_columns, stacked, whole
 from calmon.errors import CalmonError
-from calmon.monitor.catalog import Catalog
 from calmon.monitor.classes import REST, aligned, class_indices, fold
-from calmon.monitor.columns import categories, lengths_of, numbers, segment_columns, stacked, whole
 from calmon.monitor.reading.fields import is_placeholder
 from calmon.monitor.reading.files import expand, file_chunks
 from calmon.monitor.reading.parser import Parser

@@ -1,0 +1,1 @@
+"""The whole loop replayed over logs, on event time."""

@@ -1,0 +1,1 @@
+"""The long-running process: its threads, its schedule and their supervision."""

@@ -1,0 +1,1 @@
+"""The in-memory forms that storage and the monitor share: Arrow rows, cubes of sums, and the catalog."""

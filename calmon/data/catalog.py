@@ -1,0 +1,161 @@
+"""What is known of each model version: its calibrators, which one is active, and what good looks like."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+
+from calmon.calibration.estimates import Estimate
+from calmon.calibration.scores import Array
+from calmon.data.columns import categories, factorize
+from calmon.data.cube import Cube, Packed, Slice
+from calmon.errors import NotFoundError
+from calmon.schemas.artifact import Artifact
+
+OWN_VERSION = "calmon_v"
+"""How the versions that calmon names begin."""
+
+
+class Reference(Struct, dict=True):
+    """The sums that good traffic gives under one calibrator. `size` is how many independent requests they rest on."""
+
+    packed: Packed
+    size: float
+
+    @cached_property
+    def cube(self) -> Cube:
+        return Cube.unpack(self.packed)
+
+    @cached_property
+    def overall(self) -> Estimate:
+        return Estimate(self.cube.overall[0])
+
+    @property
+    def coverage(self) -> float:
+        """The share of this traffic that its calibrator auto-routes."""
+        cells = self.overall.cells
+        return float(cells.covered.sum() / cells.requests.sum())
+
+    @cached_property
+    def by_slice(self) -> Callable[[tuple[Slice, ...]], Estimate]:
+        cube = self.cube
+        return lru_cache(maxsize=8)(lambda slices: Estimate(cube.pick(slices)[0]))
+
+
+class Activation(Struct, frozen=True):
+    version: str
+    time: float
+    kind: Literal["baseline", "promotion", "rollback"]
+    automatic: bool = False
+    reason: str = ""
+
+
+class VersionState(Struct, frozen=True):
+    """The part of a model's record that changes."""
+
+    baseline: str
+    activations: tuple[Activation, ...]
+    pinned: bool = False
+    prior: dict[str, float] = {}
+    """The training mix of classes, if the baseline was given one."""
+    tail_classes: int | None = None
+    """`rebuild.tail_size` of the validation set."""
+
+
+class CalibratorFilter(NamedTuple):
+    """Selects traffic by its logged calibrator version: these names, or with `others` all but these."""
+
+    names: tuple[str, ...] = ()
+    others: bool = True
+
+    def includes(self, name: str) -> bool:
+        return (name in self.names) != self.others
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    state: VersionState
+    artifacts: dict[str, Artifact]
+    references: dict[str, Reference]
+
+    @property
+    def baseline(self) -> Artifact:
+        return self.artifacts[self.state.baseline]
+
+    @property
+    def active(self) -> Artifact:
+        return self.artifacts[self.state.activations[-1].version]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.baseline.classes
+
+    @property
+    def binary(self) -> bool:
+        return len(self.classes) == 2
+
+    def artifact(self, version: str) -> Artifact:
+        if version not in self.artifacts:
+            known = ", ".join(self.artifacts)
+            raise NotFoundError(f"{self.baseline.model_version} has no calibrator {version!r}; it has {known}")
+        return self.artifacts[version]
+
+    def calibrator_for(self, logged: str) -> Artifact:
+        """The calibrator that a logged version stands for. One that calmon never issued counts as the baseline's."""
+        return self.artifacts.get(logged, self.baseline)
+
+    def served_by(self, version: str) -> CalibratorFilter:
+        if version == self.state.baseline:
+            return CalibratorFilter(tuple(name for name in self.artifacts if name != version), others=True)
+        return CalibratorFilter((version,), others=False)
+
+    def activation_at(self, times_ms: Array) -> Array:
+        """The index of the activation in force at each time; the first also covers all that came before it."""
+        return np.searchsorted([1000 * step.time for step in self.state.activations[1:]], times_ms, "right")
+
+
+class Group(NamedTuple):
+    """Rows that one calibrator scored. Rows of all models without a baseline form one group."""
+
+    model: ModelVersion | None
+    artifact: Artifact | None
+    rows: pa.Table
+    places: Array | slice
+    """Where its rows are among all that were grouped."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Never changed, only replaced, so a reader needs no lock."""
+
+    versions: Mapping[str, ModelVersion] = field(default_factory=dict)
+    retired: frozenset[str] = frozenset()
+
+    def model(self, name: str) -> ModelVersion:
+        if name not in self.versions:
+            raise NotFoundError(f"model version {name!r} has no baseline; record one with `calmon baseline`")
+        return self.versions[name]
+
+    def groups(self, rows: pa.Table) -> Iterator[Group]:
+        models, calibrators = categories(rows["model"]), categories(rows["calibrator"])
+        pairs, pair_of_row = factorize(models.codes * len(calibrators.names) + calibrators.codes)
+        found: dict[tuple[str, str] | None, list[int]] = {}
+        for i, pair in enumerate(pairs.tolist()):
+            name, logged = (
+                models.names[pair // len(calibrators.names)],
+                calibrators.names[pair % len(calibrators.names)],
+            )
+            model = self.versions.get(name)
+            found.setdefault((name, model.calibrator_for(logged).calibrator_version) if model else None, []).append(i)
+        for key, members in found.items():
+            model = self.versions[key[0]] if key else None
+            artifact = model.artifacts[key[1]] if model and key else None
+            if len(found) == 1:
+                yield Group(model, artifact, rows, slice(None))
+            else:
+                index = np.flatnonzero(np.isin(pair_of_row, members))
+                yield Group(model, artifact, rows.take(index), index)

@@ -1,0 +1,1 @@
+"""A simulated classifier, and the story that `calmon demo` tells with it."""

@@ -1,0 +1,1 @@
+"""The state folder and its database. No other package holds SQL on the state."""

@@ -1,0 +1,47 @@
+"""The dashboard's URLs."""
+
+import mimetypes
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from importlib.metadata import version
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from calmon.app.service import Service
+from calmon.dashboard.pages import VIEWS, asset, error_page, live_page, path_of
+from calmon.errors import CalmonError, NotFoundError
+
+# Plotly sets styles inline; scripts come from this server alone.
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def dashboard_routes(
+    service: Service, clock: Callable[[], float]
+) -> Iterator[tuple[str, Callable[[Request], Awaitable[Response]]]]:
+    etag = f'"{version("calmon")}-{version("plotly")}"'
+
+    async def page(view: str, request: Request) -> Response:
+        try:
+            html = await run_in_threadpool(
+                live_page, view, service.loop, clock(), request.query_params, service.runtime()
+            )
+        except CalmonError as error:
+            return HTMLResponse(error_page(str(error)), 404 if isinstance(error, NotFoundError) else 400, _HEADERS)
+        return HTMLResponse(html, headers=_HEADERS)
+
+    async def static(name: str, request: Request) -> Response:
+        headers = {"ETag": etag, "Cache-Control": "no-cache"}
+        if request.headers.get("if-none-match") == etag:
+            return Response(None, 304, headers)
+        return Response(asset(name), 200, headers, mimetypes.guess_type(name)[0])
+
+    yield from ((path_of(view), partial(page, view)) for view in VIEWS)
+    yield from ((f"/static/{name}", partial(static, name)) for name in ("calmon.css", "calmon.js", "plotly.min.js"))
