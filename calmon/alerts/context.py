@@ -14,6 +14,7 @@ from calmon.calibration.scores import Array, ratio
 from calmon.data.catalog import CalibratorFilter, Catalog, ModelVersion, Reference
 from calmon.data.cube import Cube
 from calmon.data.history import ALL_TRAFFIC, Arrivals, History, Timeline
+from calmon.data.serving import serving_calibrator
 from calmon.schemas.alerts import Alert, alert_key
 from calmon.schemas.config import Config
 from calmon.schemas.runs import Run
@@ -91,13 +92,7 @@ class Context:
         """The active calibrator once routers have taken it up; until then, the one that they use most."""
         if not self.model:
             return None
-        active, hours = self.model.active.calibrator_version, np.flatnonzero(self.traffic()[0])
-        latest = {active: 0.0}
-        for (model, logged), requests in zip(*self.snapshot.timeline[:2], strict=True):
-            if model == self.name:
-                version = self.model.calibrator_for(logged).calibrator_version
-                latest[version] = latest.get(version, 0) + requests[hours[-2:]].sum()
-        return active if latest[active] >= sum(latest.values()) / 4 else max(latest, key=latest.__getitem__)
+        return serving_calibrator(self.model, self.snapshot.timeline, self.model.active.calibrator_version)
 
     @cached_property
     def served(self) -> CalibratorFilter:

@@ -3,13 +3,12 @@
 import logging
 import threading
 
-import msgspec
-
 from calmon.alerts.receivers import DeliveryError, send
 from calmon.alerts.store import AlertStore
 from calmon.schemas.alerts import Alert
 from calmon.schemas.config import Config
 from calmon.schemas.receivers import Alertmanager, Slack
+from calmon.storage import outbox
 from calmon.storage.database import Database
 
 log = logging.getLogger(__name__)
@@ -35,10 +34,10 @@ class OutboxSender:
         receiver = config.receivers.get(self.name)
         if receiver is None or now < self._not_before:
             return self._not_before - now if receiver else _IDLE_SECONDS
-        head = self._database.rows("SELECT id, body FROM outbox WHERE receiver = $1 ORDER BY id LIMIT 1", self.name)
+        head = outbox.oldest(self._database, self.name)
         if not head:
             return self._refresh(receiver, config, now) if isinstance(receiver, Alertmanager) else _IDLE_SECONDS
-        alert = msgspec.json.decode(head[0][1], type=Alert)
+        alert = head.alert
         try:
             send(receiver, [alert], config.kafka, now)
         except DeliveryError as error:
@@ -49,7 +48,7 @@ class OutboxSender:
         else:
             self.sent, self.problem = self.sent + 1, None
         with self._database.write(exclusive=False) as transaction:
-            transaction.rows("DELETE FROM outbox WHERE id = $1", head[0][0])
+            outbox.remove(transaction, head)
         self._resolved.pop(alert.key, None)
         if alert.state == "resolved" and isinstance(receiver, Alertmanager):
             self._resolved[alert.key] = (now, alert)

@@ -7,7 +7,7 @@ from typing import Any
 
 from calmon.alerts.rules.table import configured_rules
 from calmon.errors import CalmonError, NotFoundError, UnavailableError
-from calmon.jobs.loop import Loop
+from calmon.jobs.monitor import Monitor
 from calmon.monitor.aggregate import AggregateSettings
 from calmon.monitor.inbox import Inbox
 from calmon.monitor.pipeline import Pipeline
@@ -17,23 +17,23 @@ from calmon.storage.database import Database
 from calmon.storage.folder import StateFolder
 
 
-class Service:
+class Service(Monitor):
+    """A state folder's monitor, with its inbox."""
+
     def __init__(self, folder: StateFolder, config: Config, config_path: Path | None, read_only: bool = False) -> None:
         """With no `config_path`, the settings that the sums depend on stay as they were last given."""
         configured_rules(config)
-        self.folder, self.config_path, self._read_only = folder, config_path, read_only
-        self.pipeline = Pipeline(Database(folder.database, config.server.memory_mb, read_only))
-        self.inbox = Inbox(self.pipeline)
-        self.loop = Loop(self.pipeline, config, None if read_only else folder.path)
+        self.folder = folder
+        self.config_path = config_path
+        self._read_only = read_only
+        pipeline = Pipeline(Database(folder.database, config.server.memory_mb, read_only))
+        super().__init__(pipeline, pipeline.history, config, None if read_only else folder.path)
+        self.inbox = Inbox(pipeline)
         if config_path and not read_only:
-            self.pipeline.use_settings(AggregateSettings.of(config))
+            pipeline.use_settings(AggregateSettings.of(config))
         self.runtime: Callable[[], dict[str, Any]] = dict
         """What only a running daemon knows."""
         self.reload: Callable[[], None] = _not_running
-
-    @property
-    def config(self) -> Config:
-        return self.loop.config
 
     def catch_up(self, now: float) -> None:
         """Make all that was acknowledged visible. While the disk is full, reads go on without it."""
@@ -43,18 +43,18 @@ class Service:
 
     def recover(self) -> None:
         """Open the database again after DuckDB has given up on it, and trust only what is on disk."""
-        with self.pipeline.database.lock:
-            self.pipeline.database.reopen()
+        with self.database.lock:
+            self.database.reopen()
             self.pipeline.load()
             self.inbox.load()
-            self.loop.load()
+            self.load()
 
     def model_name(self, given: str | None) -> str:
         """The only model version, when none is named."""
-        catalog = self.pipeline.catalog
+        catalog = self.catalog
         if given in catalog.versions:
             return str(given)
-        names = sorted({*catalog.versions, *self.pipeline.history.hours()})
+        names = sorted({*catalog.versions, *self.history.hours()})
         current = [name for name in catalog.versions if name not in catalog.retired] or names
         if given is None and len(current) > 1:
             raise CalmonError(f"name a model version with --model-version: {', '.join(current[:20])}")
@@ -69,7 +69,7 @@ class Service:
     def window(self, name: str, start: str | None, end: str | None, default_hours: int) -> tuple[int, int]:
         """A range in hours, cut to the data. By default it ends at the newest request."""
         first, last = hours_between(start, end)
-        if not (span := self.pipeline.history.span(name)):
+        if not (span := self.history.span(name)):
             raise NotFoundError(f"{name} has no requests yet")
         last = span[1] if last is None else min(last, span[1])
         first = max(last - default_hours if first is None else first, span[0])
@@ -78,7 +78,7 @@ class Service:
         return first, last
 
     def close(self) -> None:
-        self.pipeline.database.close()
+        self.database.close()
 
 
 def _not_running() -> None:

@@ -10,7 +10,7 @@ from calmon.backtest.replay import Replay
 from calmon.data.catalog import Activation, Catalog, ModelVersion
 from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
-from calmon.jobs.loop import Loop
+from calmon.jobs.monitor import Monitor
 from calmon.monitor.aggregate import AggregateSettings
 from calmon.monitor.pipeline import Pipeline
 from calmon.monitor.queries import span_of
@@ -77,16 +77,16 @@ class Backtest:
 
     def events(self, keep_sums: bool = False, progress: Callable[[], object] = lambda: None) -> Iterator[Event]:
         replay, found = Replay(self.pipeline, keep_sums), list[Event]()
-        self.loop = Loop(self.pipeline, self.config, history=replay)
-        watch(self.loop, found.append)
+        self.monitor = Monitor(self.pipeline, replay, self.config, publish_in=None)
+        watch(self.monitor, found.append)
         for hour in replay.hours(*self.span):
-            self.loop.tick(hour * HOUR)
+            self.monitor.loop.tick(hour * HOUR)
             yield from found
             found.clear()
             progress()
 
 
-def watch(loop: Loop, emit: Callable[[Event], object]) -> None:
+def watch(monitor: Monitor, emit: Callable[[Event], object]) -> None:
     """Report what the loop does as the lines that `backtest --json` prints."""
 
     def alerted(now: float, alert: Alert) -> None:
@@ -104,8 +104,8 @@ def watch(loop: Loop, emit: Callable[[Event], object]) -> None:
     def refitted(run: Run) -> None:
         emit({"time": run.time, "type": "refit"} | _without(run, ("dry_run", "candidates", "incidents")))
 
-    loop.alert_store.listeners.append(alerted)
-    loop.runs.listeners.append(refitted)
+    monitor.alert_store.event_listeners.append(alerted)
+    monitor.runs.listeners.append(refitted)
 
 
 def _without(record: msgspec.Struct, names: Iterable[str]) -> Event:

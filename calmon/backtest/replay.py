@@ -204,6 +204,9 @@ class Replay:
             data[i] = sums.summed(range(start, end + 1), self._now, flat=True)[:, 0, 0]
         return Timeline(list(held), data[..., MEASURES.index("requests")], data[..., MEASURES.index("labels")])
 
+    def span(self, model: str | None = None) -> tuple[int, int] | None:
+        return min(self._requests), self._now
+
     def arrivals(self, start: int, end: int) -> Arrivals:
         requests = np.array([self._requests.get(hour, 0) for hour in range(start, end)])
         return Arrivals(

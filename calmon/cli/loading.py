@@ -153,7 +153,7 @@ def backtest(
         if report:
             from calmon.dashboard.pages import backtest_page
 
-            write_atomically(report, backtest_page(run.loop, (first, end), model_version).encode())
+            write_atomically(report, backtest_page(run.monitor, (first, end), model_version).encode())
             say(f"Wrote {report}", to_stderr=as_json)
 
 

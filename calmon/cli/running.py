@@ -82,14 +82,14 @@ def demo(client: "StateClient", serve: bool, listen: str | None, as_json: bool) 
         client.owned() as service,
         progress((HEALTHY_HOURS + DRIFTED_HOURS) // STEP_HOURS, "simulating", "step") as bar,
     ):
-        for event in run_demo(service.loop, folder, time.time()):
+        for event in run_demo(service, folder, time.time()):
             if event["type"] == "step":
                 bar.update()
             elif as_json:
                 print_json([event])
             elif is_news(event):
                 bar.write(event_line(event))
-        phases = phases_of(service.loop)
+        phases = phases_of(service)
     if not as_json:
         click.echo()
         show(

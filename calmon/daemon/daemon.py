@@ -49,9 +49,9 @@ class Daemon:
             from calmon.monitor.kafka.source import KafkaSource
 
             connection(service.config.kafka)
-            self.kafka = KafkaSource(service.config.kafka, service.pipeline.database, service.inbox, self.parse, clock)
+            self.kafka = KafkaSource(service.config.kafka, service.database, service.inbox, self.parse, clock)
         service.runtime, service.reload, service.pipeline.in_daemon = self.runtime, self.reload, True
-        service.loop.alert_store.queued.append(self._wake_senders)
+        service.alert_store.outbox_listeners.append(self._wake_senders)
 
     def start(self) -> None:
         self.supervisor.start("http ingest", self.posts.run)
@@ -84,7 +84,7 @@ class Daemon:
         config, parsers = self.service.config, vars(self._local)
         if parsers.get(stream, (None,))[0] is not config:
             parsers[stream] = (config, Parser(stream, config))
-        return parsers[stream][1].parse(chunk, self.service.pipeline.catalog, self.clock())
+        return parsers[stream][1].parse(chunk, self.service.catalog, self.clock())
 
     def reload(self) -> None:
         """[kafka] and [server] take a restart."""
@@ -99,7 +99,7 @@ class Daemon:
                 log.error("the config was not reloaded, and the old one stays: %s", error)
                 raise CalmonError(f"{error}. The old config stays in force") from None
             service.pipeline.use_settings(AggregateSettings.of(config))
-            service.loop.configure(config)
+            service.evaluator.configure(config)
             self.config_problem, self._evaluated_version = None, -1
             self._start_senders()
             log.info("reloaded %s", path)
@@ -107,7 +107,7 @@ class Daemon:
     def problems(self) -> dict[str, str | None]:
         """Each part of the daemon, and what is wrong with it. A receiver that is down is not the daemon's fault."""
         components = self.supervisor.components()
-        return components | {"database": self.service.pipeline.database.failure or components.get("database")}
+        return components | {"database": self.service.database.failure or components.get("database")}
 
     def runtime(self) -> dict[str, Any]:
         evaluated_at = self.service.loop.evaluated_at
@@ -141,13 +141,14 @@ class Daemon:
     def _evaluate(self) -> None:
         service, now = self.service, self.clock()
         if self._has_backlog():
-            service.loop.tidy(now)
+            service.evaluator.tidy(now)
             return
         service.inbox.join_waiting(now)
         version, idle = service.pipeline.version, _IDLE_EVALUATIONS * service.config.server.evaluate_seconds
         if version != self._evaluated_version or now - service.loop.evaluated_at >= idle - 0.5:
             try:
                 service.loop.evaluate(now)
+                service.alert_store.save()
             finally:
                 self._schedule.run_now("refit")
             self._evaluated_version = version
@@ -168,7 +169,7 @@ class Daemon:
             log.info("purged %d requests older than %d days", count, config.retention_days)
 
     def _recover(self) -> None:
-        database = self.service.pipeline.database
+        database = self.service.database
         if any(self.problems().values()) and not database.usable():
             self.service.recover()
             log.warning("the database was reopened")
@@ -187,7 +188,7 @@ class Daemon:
         if not service.config.receivers:
             log.warning(NO_RECEIVER)
         for name in service.config.receivers.keys() - self.senders.keys():
-            sender = OutboxSender(name, service.pipeline.database, service.loop.alert_store)
+            sender = OutboxSender(name, service.database, service.alert_store)
             self.senders = {**self.senders, name: sender}
             self.supervisor.start(f"outbox {name}", partial(self._deliver, sender))
         self._wake_senders()

@@ -82,7 +82,7 @@ def _points(name: str, bins: list[dict[str, Any]], colour: str) -> Figure:
 
 def _histograms(scope: Scope, version: str | None, served: CalibratorFilter) -> list[tuple[str, Figure]]:
     """The last day, since a long range would average a recent shift away."""
-    cube = scope.loop.pipeline.history.cube(
+    cube = scope.monitor.history.cube(
         scope.name, [STEP, MARGIN], [max(scope.end - 24, scope.start), scope.end], served, flat=True
     )
     sets = [("last 24 hours", BLUE, histograms(cube))]
@@ -110,8 +110,8 @@ def _histograms(scope: Scope, version: str | None, served: CalibratorFilter) -> 
 def thresholds_view(scope: Scope) -> dict[str, Any]:
     model, config, history, (version, served) = (
         scope.model,
-        scope.loop.config,
-        scope.loop.pipeline.history,
+        scope.monitor.config,
+        scope.monitor.history,
         _serving(scope),
     )
     cube = history.cube(scope.name, [STEP], [scope.start, scope.end], served)

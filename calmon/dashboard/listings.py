@@ -21,8 +21,8 @@ _STATES = ("firing", "miscalibrated", "healthy", "borderline", "too little data"
 
 
 def segments_view(scope: Scope) -> dict[str, Any]:
-    cube = scope.loop.pipeline.history.cube(
-        scope.name, [*scope.loop.config.slicings, CLASS_FIELD], [scope.start, scope.end]
+    cube = scope.monitor.history.cube(
+        scope.name, [*scope.monitor.config.slicings, CLASS_FIELD], [scope.start, scope.end]
     )
     estimate, limit = Estimate(cube.cells[0]), scope.ece_limit
     gaps, enough = estimate.gaps, estimate.known & (estimate.labels >= 50)
@@ -67,14 +67,14 @@ def segments_view(scope: Scope) -> dict[str, Any]:
 
 def calibrators_view(scope: Scope) -> dict[str, Any]:
     rows = list(calibrator_rows(scope.model))[::-1] if scope.model else []
-    return {"calibrators": rows, "runs": scope.loop.runs.recent(scope.name, ROWS_SHOWN)[::-1]}
+    return {"calibrators": rows, "runs": scope.monitor.runs.recent(scope.name, ROWS_SHOWN)[::-1]}
 
 
 def health_view(scope: Scope) -> dict[str, Any]:
-    pipeline, now = scope.loop.pipeline, scope.now
-    status = status_of(scope.loop, now)
+    pipeline, now = scope.monitor.pipeline, scope.now
+    status = status_of(scope.monitor, now)
     sources = (
-        metrics(pipeline, scope.loop.config, scope.name, scope.start, scope.end, "label_source")
+        metrics(pipeline, scope.monitor.config, scope.name, scope.start, scope.end, "label_source")
         if scope.start < scope.end
         else ()
     )

@@ -21,15 +21,15 @@ def _step(hours: int, labels: float) -> int:
 
 
 def overview(scope: Scope) -> dict[str, Any]:
-    model, loop = scope.model, scope.loop
+    model, monitor = scope.model, scope.monitor
     shown = [a for a in scope.alerts if scope.segment == WHOLE or not a.segment or scope.segment in a.segment.items()]
     high = next((a for a in scope.alerts if a.rule == "ece_high" and not a.segment), None)
     page = {
         "firing": [alert for alert in shown if alert.state == "firing"],
         "pending": [alert for alert in shown if alert.state == "pending"],
         "judged": bool(high and high.state != "too_little_data"),
-        "silenced": {alert.key for alert in shown if loop.alert_store.silenced(alert, scope.now)},
-        "run": loop.runs.latest.get(scope.name),
+        "silenced": {alert.key for alert in shown if monitor.alert_store.silenced(alert, scope.now)},
+        "run": monitor.runs.latest.get(scope.name),
         "swap": model.state.activations[-1] if model and len(model.state.activations) > 1 else None,
         "events": scope.events[::-1][:40],
         "charts": [],
@@ -39,7 +39,7 @@ def overview(scope: Scope) -> dict[str, Any]:
         parts = scope.cells([scope.start, recent, scope.end])
         step = _step(scope.end - scope.start, parts.labels.sum())
         edges = list(range(scope.end, scope.start - step, -step))[::-1]
-        columns = series(loop.pipeline, scope.name, edges) if scope.segment == WHOLE else figures(scope.cells(edges))
+        columns = series(monitor.pipeline, scope.name, edges) if scope.segment == WHOLE else figures(scope.cells(edges))
         page |= {"latest": list(records(figures(parts)))[-1], "latest_hours": scope.end - recent, "step": step}
         page["charts"] = _charts(scope, [iso((edge + step / 2) * HOUR) for edge in edges[:-1]], columns)
     return page

@@ -18,7 +18,7 @@ from calmon.dashboard.listings import calibrators_view, health_view, segments_vi
 from calmon.dashboard.overview import overview
 from calmon.dashboard.scope import DEFAULT_RANGE, RANGES, Scope
 from calmon.errors import CalmonError
-from calmon.jobs.loop import Loop
+from calmon.jobs.monitor import Monitor
 from calmon.schemas.times import HOUR, iso, parse_time
 
 VIEWS: Mapping[str, tuple[str, Callable[[Scope], dict[str, Any]]]] = {
@@ -88,12 +88,14 @@ def _section(view: str, scope: Scope) -> dict[str, Any]:
     return {"view": view, "scope": scope, "page": None if empty else VIEWS[view][1](scope)}
 
 
-def model_names(loop: Loop, now: float) -> list[str]:
+def model_names(monitor: Monitor, now: float) -> list[str]:
     """The one that most needs a look comes first: by pages firing, then by recent traffic."""
-    snapshot = loop.snapshot(now)
-    pages = [a.model_version for a in loop.alert_store.alerts.values() if a.state == "firing" and a.severity == "page"]
+    snapshot = monitor.evaluator.snapshot(now)
+    pages = [
+        a.model_version for a in monitor.alert_store.alerts.values() if a.state == "firing" and a.severity == "page"
+    ]
     recent = dict.fromkeys(
-        [*judged_models(snapshot), *loop.pipeline.catalog.versions] or list(loop.pipeline.history.hours())[:50], 0.0
+        [*judged_models(snapshot), *monitor.catalog.versions] or list(monitor.history.hours())[:50], 0.0
     )
     for (name, _), requests in zip(*snapshot.timeline[:2], strict=True):
         if name in recent:
@@ -101,9 +103,9 @@ def model_names(loop: Loop, now: float) -> list[str]:
     return sorted(recent, key=lambda name: (-pages.count(name), -recent[name]))
 
 
-def live_page(view: str, loop: Loop, now: float, query: Mapping[str, str], runtime: dict[str, Any]) -> str:
-    names = model_names(loop, now)
-    section = _section(view, Scope.of(loop, now, query, names))
+def live_page(view: str, monitor: Monitor, now: float, query: Mapping[str, str], runtime: dict[str, Any]) -> str:
+    names = model_names(monitor, now)
+    section = _section(view, Scope.of(monitor, now, query, names))
     return _templates().get_template("live.html").render(section, names=names, runtime=runtime, report=None)
 
 
@@ -112,9 +114,9 @@ def error_page(message: str) -> str:
 
 
 def report_page(
-    loop: Loop, now: float, name: str, span: tuple[int, int], runtime: dict[str, Any], kind: str = "Report"
+    monitor: Monitor, now: float, name: str, span: tuple[int, int], runtime: dict[str, Any], kind: str = "Report"
 ) -> str:
-    scope = Scope(loop, now, name, *span, {})
+    scope = Scope(monitor, now, name, *span, {})
     sections = [_section(view, scope) for view in VIEWS if view != "runbooks"]
     hurt = [row["slice"] for row in sections[2]["page"]["segments"][0] if row["state"] in ("firing", "miscalibrated")]
     zooms = hurt[:_SEGMENTS_IN_REPORT]
@@ -127,11 +129,11 @@ def report_page(
     )
 
 
-def backtest_page(loop: Loop, span: tuple[int, int], model_version: str | None) -> str:
-    replayed = loop.pipeline.history.hours()
-    names = [name for name in [*model_names(loop, span[1] * HOUR), *replayed] if name in replayed]
+def backtest_page(monitor: Monitor, span: tuple[int, int], model_version: str | None) -> str:
+    replayed = monitor.history.hours()
+    names = [name for name in [*model_names(monitor, span[1] * HOUR), *replayed] if name in replayed]
     if model_version and model_version not in names:
         raise CalmonError(
             f"the logs have no model version {model_version!r}; they have {', '.join(list(replayed)[:20])}"
         )
-    return report_page(loop, span[1] * HOUR, model_version or names[0], span, {}, "Backtest")
+    return report_page(monitor, span[1] * HOUR, model_version or names[0], span, {}, "Backtest")

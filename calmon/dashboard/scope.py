@@ -10,7 +10,7 @@ from calmon.data.catalog import CalibratorFilter, ModelVersion
 from calmon.data.cube import WHOLE, Slice
 from calmon.data.history import ALL_TRAFFIC
 from calmon.errors import CalmonError, NotFoundError
-from calmon.jobs.loop import Loop
+from calmon.jobs.monitor import Monitor
 from calmon.schemas.alerts import Alert
 from calmon.schemas.times import HOUR, hour_after, hours_between
 
@@ -20,7 +20,7 @@ DEFAULT_RANGE = "7d"
 
 @dataclass(frozen=True)
 class Scope:
-    loop: Loop
+    monitor: Monitor
     now: float
     name: str
     start: int
@@ -29,10 +29,10 @@ class Scope:
     segment: Slice = WHOLE
 
     @classmethod
-    def of(cls, loop: Loop, now: float, query: Mapping[str, str], names: Sequence[str]) -> "Scope":
+    def of(cls, monitor: Monitor, now: float, query: Mapping[str, str], names: Sequence[str]) -> "Scope":
         """`names` are the model versions, the default one first. A range ends at the newest request."""
         name, chosen = query.get("model") or next(iter(names), ""), query.get("range", DEFAULT_RANGE)
-        span = loop.pipeline.history.span(name)
+        span = monitor.history.span(name)
         if name and not span and name not in names:
             raise NotFoundError(f"there is no model version {name!r}")
         if chosen not in RANGES:
@@ -43,7 +43,7 @@ class Scope:
         start = min(max(end - RANGES[chosen] if start is None else start, first), end)
         kept = {key: query[key] for key in ("range", "from", "to", "field", "value") if query.get(key)}
         segment = (query["field"], query["value"]) if query.get("field") and query.get("value") else WHOLE
-        return cls(loop, now, name, start, end, {"model": name} | kept, segment)
+        return cls(monitor, now, name, start, end, {"model": name} | kept, segment)
 
     def within(self, segment: Slice) -> "Scope":
         return replace(self, segment=segment)
@@ -53,7 +53,7 @@ class Scope:
 
     @property
     def model(self) -> ModelVersion | None:
-        return self.loop.pipeline.catalog.versions.get(self.name)
+        return self.monitor.catalog.versions.get(self.name)
 
     @property
     def binary(self) -> bool:
@@ -61,27 +61,27 @@ class Scope:
 
     @cached_property
     def ece_limit(self) -> float:
-        return next((rule.limit for rule in self.loop.rules if rule.name == "ece_high"), 0.05)
+        return next((rule.limit for rule in self.monitor.evaluator.rules if rule.name == "ece_high"), 0.05)
 
     def cells(self, edges: Sequence[int], served: CalibratorFilter = ALL_TRAFFIC) -> Cells:
         """The segment's cells for each period."""
         field, value = self.segment
-        return self.loop.pipeline.history.cube(self.name, [field], edges, served, only=value).pick([self.segment])[:, 0]
+        return self.monitor.history.cube(self.name, [field], edges, served, only=value).pick([self.segment])[:, 0]
 
     @cached_property
     def alerts(self) -> list[Alert]:
         """The current ones of this model version and of the monitor itself, pages first."""
-        mine = [alert for alert in self.loop.alert_store.alerts.values() if alert.model_version in (self.name, "")]
+        mine = [alert for alert in self.monitor.alert_store.alerts.values() if alert.model_version in (self.name, "")]
         return sorted(mine, key=lambda alert: (alert.state != "firing", alert.severity, alert.since))
 
     @cached_property
     def latest(self) -> bool:
         """Whether the range reaches the newest request."""
-        return self.end >= (self.loop.pipeline.history.span(self.name) or (0, 0))[1]
+        return self.end >= (self.monitor.history.span(self.name) or (0, 0))[1]
 
     @cached_property
     def events(self) -> list[Alert]:
-        return self.loop.alert_store.events(
+        return self.monitor.alert_store.events(
             300, self.name, self.start * HOUR, float("inf") if self.latest else self.end * HOUR
         )
 

@@ -83,6 +83,11 @@ class ModelVersion:
     references: dict[str, Reference]
 
     @property
+    def name(self) -> str:
+        """The `model_version` that its records carry."""
+        return self.baseline.model_version
+
+    @property
     def baseline(self) -> Artifact:
         return self.artifacts[self.state.baseline]
 

@@ -58,6 +58,9 @@ class History(Protocol):
 
     def timeline(self, start: int, end: int) -> Timeline: ...
 
+    def span(self, model: str | None = None) -> tuple[int, int] | None:
+        """The hours from the first request to the newest, not counting a few strays far outside the rest."""
+
     def arrivals(self, start: int, end: int) -> Arrivals: ...
 
     def gaps(self) -> list[Gap]: ...

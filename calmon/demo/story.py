@@ -12,7 +12,7 @@ from calmon.backtest.backtest import Event, watch
 from calmon.client.router import Router
 from calmon.demo.simulator import MODEL, Simulator, simulated_records
 from calmon.jobs.baseline import baseline_of
-from calmon.jobs.loop import Loop
+from calmon.jobs.monitor import Monitor
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.parser import Parser
 from calmon.reports.figures import records
@@ -24,16 +24,16 @@ HEALTHY_HOURS, DRIFTED_HOURS, STEP_HOURS = 48, 96, 3
 _PER_HOUR = 800
 
 
-def run_demo(loop: Loop, folder: Path, now: float) -> Iterator[Event]:
+def run_demo(monitor: Monitor, folder: Path, now: float) -> Iterator[Event]:
     """The story ends at `now`. Besides the loop's own events, it yields `step` for each stretch of traffic."""
-    rng, simulator, pipeline = np.random.default_rng(7), Simulator(), loop.pipeline
+    rng, simulator, pipeline = np.random.default_rng(7), Simulator(), monitor.pipeline
     start, events = (hour_of(now) - HEALTHY_HOURS - DRIFTED_HOURS) * HOUR, list[Event]()
-    with loop.registry.change(MODEL, start) as change:
+    with monitor.registry.change(MODEL, start) as change:
         change.baseline(
-            *baseline_of(simulator.validation(rng), MODEL, loop.config, simulator.temperature, "temp_scaler_v1")
+            *baseline_of(simulator.validation(rng), MODEL, monitor.config, simulator.temperature, "temp_scaler_v1")
         )
-    watch(loop, events.append)
-    parsers = [Parser(stream, loop.config) for stream in ("inference", "feedback")]
+    watch(monitor, events.append)
+    parsers = [Parser(stream, monitor.config) for stream in ("inference", "feedback")]
     with Router.connect(folder, MODEL, poll_seconds=0.05, cache_dir=folder / "router-cache") as router:
         for hour in range(0, HEALTHY_HOURS + DRIFTED_HOURS, STEP_HOURS):
             begin, end = start + hour * HOUR, start + (hour + STEP_HOURS) * HOUR
@@ -50,7 +50,7 @@ def run_demo(loop: Loop, folder: Path, now: float) -> Iterator[Event]:
                 [parser.parse(chunk, pipeline.catalog, end) for parser, chunk in zip(parsers, chunks, strict=True)],
                 end - 1,
             )
-            loop.tick(end)
+            monitor.loop.tick(end)
             yield from events
             events.clear()
             if router.calibrator_version != (active := pipeline.catalog.model(MODEL).active.calibrator_version):
@@ -64,12 +64,12 @@ def run_demo(loop: Loop, folder: Path, now: float) -> Iterator[Event]:
             yield {"time": iso(end), "type": "step"}
 
 
-def phases_of(loop: Loop) -> list[dict[str, Any]]:
+def phases_of(monitor: Monitor) -> list[dict[str, Any]]:
     """The figures before the drift, during it, and after the swap."""
-    span, last = loop.pipeline.history.span(MODEL), loop.pipeline.catalog.model(MODEL).state.activations[-1]
+    span, last = monitor.history.span(MODEL), monitor.catalog.model(MODEL).state.activations[-1]
     assert span
     edges = sorted(
         [span[0], span[0] + HEALTHY_HOURS, hour_of(last.time) if last.kind == "promotion" else span[1], span[1]]
     )
-    rows = records(series(loop.pipeline, MODEL, edges))
+    rows = records(series(monitor.pipeline, MODEL, edges))
     return [{"phase": phase} | row for phase, row in zip(("healthy", "drifted", "after the swap"), rows, strict=True)]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from calmon.jobs.loop import Loop
+from calmon.jobs.monitor import Monitor
 from calmon.monitor import quarantine
 from calmon.schemas.records import STREAMS, Counts
 from calmon.schemas.times import HOUR, hour_of, iso
@@ -10,8 +10,8 @@ from calmon.schemas.times import HOUR, hour_of, iso
 NO_RECEIVER = "No receiver is configured, so alerts reach no one. Add one under [receivers] in the config."
 
 
-def status_of(loop: Loop, now: float) -> dict[str, Any]:
-    pipeline, rows = loop.pipeline, loop.pipeline.database.rows
+def status_of(monitor: Monitor, now: float) -> dict[str, Any]:
+    pipeline, rows = monitor.pipeline, monitor.database.rows
     sums = ", ".join(f"sum({name})::BIGINT" for name in Counts.__struct_fields__)
     intake = {
         row[0]: row[1:]
@@ -33,7 +33,7 @@ def status_of(loop: Loop, now: float) -> dict[str, Any]:
         for name, depth, oldest in rows("SELECT receiver, count(*), min(time) FROM outbox GROUP BY ALL")
     }
     return {
-        "models": _models(loop, now),
+        "models": _models(monitor, now),
         "streams": streams,
         "labels": {
             "matched": matched or 0,
@@ -47,21 +47,21 @@ def status_of(loop: Loop, now: float) -> dict[str, Any]:
             name: {"waiting": outbox[name][0], "oldest_seconds": now - outbox[name][1]}
             if name in outbox
             else {"waiting": 0, "oldest_seconds": 0}
-            for name in loop.config.receivers
+            for name in monitor.config.receivers
         },
-        "firing": sum(alert.state == "firing" for alert in loop.alert_store.alerts.values()),
-        "warnings": [] if loop.config.receivers else [NO_RECEIVER],
+        "firing": sum(alert.state == "firing" for alert in monitor.alert_store.alerts.values()),
+        "warnings": [] if monitor.config.receivers else [NO_RECEIVER],
     }
 
 
-def _models(loop: Loop, now: float) -> list[dict[str, Any]]:
+def _models(monitor: Monitor, now: float) -> list[dict[str, Any]]:
     statement = """
         SELECT model, sum(requests)::BIGINT AS n, sum(matched)::BIGINT, max(hour) FILTER (requests > 0) FROM sums
         WHERE field = '' GROUP BY model HAVING n > 0"""
-    catalog, traffic = loop.pipeline.catalog, {row[0]: row[1:] for row in loop.pipeline.database.rows(statement)}
-    recent, result = loop.pipeline.history.timeline(hour_of(now) - 1, hour_of(now) + 1), []
+    catalog, traffic = monitor.catalog, {row[0]: row[1:] for row in monitor.database.rows(statement)}
+    recent, result = monitor.history.timeline(hour_of(now) - 1, hour_of(now) + 1), []
     for name in dict.fromkeys([*catalog.versions, *sorted(traffic, key=lambda name: -traffic[name][0])[:100]]):
-        model, run = catalog.versions.get(name), loop.runs.latest.get(name)
+        model, run = catalog.versions.get(name), monitor.runs.latest.get(name)
         requests, labels, newest = traffic.get(name, (0, 0, None))
         served = {logged: hours.sum() for (owner, logged), hours in zip(*recent[:2], strict=True) if owner == name}
         active = model.active.calibrator_version if model else None

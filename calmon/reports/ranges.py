@@ -23,6 +23,7 @@ from calmon.reports.figures import figures, records, reliability, risk_curve, sh
 from calmon.schemas.config import CLASS_FIELD, GROUP_FIELD, Config
 from calmon.schemas.records import DECISIONS
 from calmon.schemas.times import HOUR, iso
+from calmon.storage.alerts import firing_spans
 
 Record = dict[str, Any]
 _HOURS_AT_ONCE = 24 * 14
@@ -49,7 +50,7 @@ def hourly(
     """One record for each hour and model version with requests."""
     result = []
     for name, hours in pipeline.history.hours(model).items():
-        firing, kind = firing_spans(pipeline, name), _ece_kind(pipeline.catalog.versions.get(name))
+        firing, kind = firing_spans(pipeline.database, name), _ece_kind(pipeline.catalog.versions.get(name))
         hours = [hour for hour in hours if (start is None or hour >= start) and (end is None or hour < end)]
         for _, group in groupby(hours, lambda hour: hour // _HOURS_AT_ONCE):
             wanted = np.array(list(group))
@@ -59,13 +60,6 @@ def hourly(
                 alert = any(since < (hour + 1) * HOUR and until > hour * HOUR for since, until in firing)
                 result.append(_window(name, hour, hour + 1) | row | {"ece_kind": kind, "alert": alert})
     return sorted(result, key=lambda record: record["window_start"])
-
-
-def firing_spans(pipeline: Pipeline, model: str) -> list[tuple[float, float]]:
-    statement = """
-        SELECT time, coalesce(lead(time) OVER (PARTITION BY key ORDER BY id), 'inf') FROM events
-        WHERE model = $1 AND state <> 'notice' QUALIFY state = 'firing'"""
-    return pipeline.database.rows(statement, model)
 
 
 def metrics(
@@ -83,7 +77,8 @@ def metrics(
         edges = (hours[0] if start is None else start, hours[-1] + 1 if end is None else end)
         if any(edges[0] <= hour < edges[1] for hour in hours):
             alert = any(
-                since < edges[1] * HOUR and until > edges[0] * HOUR for since, until in firing_spans(pipeline, name)
+                since < edges[1] * HOUR and until > edges[0] * HOUR
+                for since, until in firing_spans(pipeline.database, name)
             )
             for row in (
                 _by(pipeline, name, edges, by) if by else [_overall(pipeline, config, name, edges) | {"alert": alert}]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import duckdb
 import msgspec
+import pyarrow as pa
 
 from calmon.errors import CalmonError, UnavailableError
 from calmon.storage.session import SETTINGS, Session, identifier, literal
@@ -26,6 +27,10 @@ class Transaction(Session):
     def after_commit(self, callback: Callable[[], object]) -> None:
         """What is kept in memory changes here, so that it never runs ahead of the disk."""
         self.callbacks.append(callback)
+
+    def first_after_commit(self, callback: Callable[[], object]) -> None:
+        """Like `after_commit`, but ahead of the callbacks that were given so far."""
+        self.callbacks.insert(0, callback)
 
     def put(self, name: str, value: object) -> None:
         body = msgspec.json.encode(value).decode()
@@ -80,6 +85,10 @@ class Database:
     def rows(self, statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
         with self.read() as session:
             return session.rows(statement, *parameters)
+
+    def table(self, query: str, *parameters: Any, **tables: pa.Table) -> pa.Table:
+        with self.read() as session:
+            return session.table(query, *parameters, **tables)
 
     def get(self, name: str, kind: type[T], default: T) -> T:
         found = self.rows("SELECT body FROM documents WHERE name = $1", name)

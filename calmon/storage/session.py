@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import duckdb
 import pyarrow as pa
@@ -17,6 +17,16 @@ def literal(text: str) -> str:
 
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+class Reader(Protocol):
+    """What a query runs on: the database, or a session that may be inside a transaction."""
+
+    def rows(self, statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        """The result as tuples."""
+
+    def table(self, query: str, *parameters: Any, **tables: pa.Table) -> pa.Table:
+        """The result as Arrow."""
 
 
 class Session:

@@ -89,7 +89,7 @@ class Api:
     async def _active(self, request: Request) -> Response:
         """From memory, so that routers are served whatever the database is doing."""
         name = request.path_params["model_version"]
-        if (content := self._service.loop.registry.published.get(name)) is None:
+        if (content := self._service.registry.published.get(name)) is None:
             raise NotFoundError(f"model version {name!r} has no baseline; record one with `calmon baseline`")
         headers = {"ETag": etag_of(content), "Cache-Control": "no-cache"}
         if headers["ETag"] in request.headers.get("if-none-match", ""):

@@ -103,14 +103,14 @@ class _Exporter(Collector):
         yield from (family for family in families.values() if family.samples)
 
     def _own(self) -> Iterator[Point]:
-        daemon, loop = self._daemon, self._daemon.service.loop
+        daemon, monitor = self._daemon, self._daemon.service
         runtime = daemon.runtime()
-        yield "calmon_last_evaluation_timestamp_seconds", (), loop.evaluated_at
+        yield "calmon_last_evaluation_timestamp_seconds", (), monitor.loop.evaluated_at
         yield "calmon_catching_up", (), runtime["catching_up"]
         yield "calmon_inbox_records", (), len(daemon.service.inbox)
-        yield "calmon_receivers", (), len(loop.config.receivers)
+        yield "calmon_receivers", (), len(monitor.config.receivers)
         yield "calmon_config_reload_successful", (), not daemon.config_problem
-        yield "calmon_database_bytes", (), loop.pipeline.database.path.stat().st_size
+        yield "calmon_database_bytes", (), monitor.database.path.stat().st_size
         yield from (("calmon_kafka_lag_offsets", (topic,), lag) for topic, lag in (runtime["kafka_lag"] or {}).items())
         for name, problem in daemon.problems().items():
             yield "calmon_component_up", (name,), not problem
@@ -120,17 +120,17 @@ class _Exporter(Collector):
                 ("calmon_notifications_total", (name, outcome), getattr(sender, outcome))
                 for outcome in ("sent", "retried", "refused")
             )
-        states = Counter((a.model_version, a.rule, a.severity, a.state) for a in loop.alert_store.alerts.values())
+        states = Counter((a.model_version, a.rule, a.severity, a.state) for a in monitor.alert_store.alerts.values())
         yield from (("calmon_alerts", labels, count) for labels, count in states.items())
-        for name, model in loop.pipeline.catalog.versions.items():
+        for name, model in monitor.catalog.versions.items():
             yield "calmon_temperature", (name,), model.active.temperature
             yield "calmon_calibrator_info", (name, model.active.calibrator_version, model.active.method), 1
-            if run := loop.runs.latest.get(name):
+            if run := monitor.runs.latest.get(name):
                 yield "calmon_last_refit_timestamp_seconds", (name,), parse_time(run.time)
 
     def _stored(self) -> Iterator[Point]:
-        loop, now = self._daemon.service.loop, self._daemon.clock()
-        status = status_of(loop, now)
+        monitor, now = self._daemon.service, self._daemon.clock()
+        status = status_of(monitor, now)
         labels = status["labels"]
         for stream, counts in status["streams"].items():
             yield from (
@@ -149,8 +149,8 @@ class _Exporter(Collector):
             ("calmon_calibrator_adopted_ratio", (row["model_version"],), row["adopted"]) for row in status["models"]
         )
         taken, version, points = self._models
-        if version != loop.pipeline.version or now - taken > 60:
-            version, snapshot = loop.pipeline.version, loop.snapshot(now)
+        if version != monitor.pipeline.version or now - taken > 60:
+            version, snapshot = monitor.pipeline.version, monitor.evaluator.snapshot(now)
             points = [point for name in judged_models(snapshot) for point in _model_points(Context(snapshot, name))]
             self._models = (now, version, points)
         yield from points

@@ -30,9 +30,7 @@ def dashboard_routes(
 
     async def page(view: str, request: Request) -> Response:
         try:
-            html = await run_in_threadpool(
-                live_page, view, service.loop, clock(), request.query_params, service.runtime()
-            )
+            html = await run_in_threadpool(live_page, view, service, clock(), request.query_params, service.runtime())
         except CalmonError as error:
             return HTMLResponse(error_page(str(error)), 404 if isinstance(error, NotFoundError) else 400, _HEADERS)
         return HTMLResponse(html, headers=_HEADERS)

@@ -32,7 +32,7 @@ def serve(service: Service) -> None:
     host, port = listener.getsockname()[:2]
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     address = f"[{reachable}]:{port}" if ":" in reachable else f"{reachable}:{port}"
-    service.loop.configure(replace(service.config, server=replace(settings, listen=address)))
+    service.evaluator.configure(replace(service.config, server=replace(settings, listen=address)))
     exposed = not is_loopback(host) or bool(
         settings.public_url and not is_loopback(urlsplit(settings.public_url).hostname)
     )

@@ -36,7 +36,7 @@ class Desk:
 
     def restart(self):
         self.monitor.restart()
-        self.alert_store = self.monitor.loop.alert_store
+        self.alert_store = self.monitor.service.alert_store
         self.sender = OutboxSender("r", self.monitor.pipeline.database, self.alert_store)
 
     def record(self, alert, changed=True):

@@ -171,7 +171,7 @@ def test_refit_overdue(rig):
 def test_calibrator_not_adopted(rig, stale, fires):
     traffic, monitor = Traffic(60, 200, 0.5, change=drift_from(0)), rig()
     end = monitor.baseline(traffic).send(traffic)
-    run = monitor.loop.refit(MODEL, end)
+    run = monitor.service.refitter.refit(MODEL, end)
     monitor.send(Traffic(2, int(1000 * stale), start=end))
     monitor.send(
         Traffic(
@@ -231,7 +231,7 @@ def test_labels_unmatched(rig, strangers, fires):
     monitor.add("inference", [record(f"req-{i}") for i in range(100)], START + HOUR)
     monitor.add("feedback", [label(f"req-{i}" if i >= strangers else f"id{i}") for i in range(100)], START + HOUR)
     monitor.loop.evaluate(START + 2 * HOUR)
-    alerts = [alert for alert in monitor.loop.alert_store.events() if alert.rule == "labels_unmatched"]
+    alerts = [alert for alert in monitor.service.alert_store.events() if alert.rule == "labels_unmatched"]
     assert len(alerts) == fires and all("'id9'" in alert.summary and "'req-0'" in alert.summary for alert in alerts)
 
 

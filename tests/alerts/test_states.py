@@ -8,7 +8,7 @@ NO_REFIT = "[refit]\nmin_labels = 10000000"
 
 
 def state(monitor, rule="ece_high"):
-    return monitor.loop.alert_store.alerts[alert_key(rule, MODEL, {})].state
+    return monitor.service.alert_store.alerts[alert_key(rule, MODEL, {})].state
 
 
 def test_an_alert_walks_through_its_states_and_survives_restarts(rig):
@@ -19,7 +19,7 @@ def test_an_alert_walks_through_its_states_and_survives_restarts(rig):
         monitor.restart()
         seen.append(state(monitor))
     assert seen == ["too_little_data", "ok", "pending", "firing", "resolved", "ok"]
-    assert [event.state for event in monitor.loop.alert_store.events() if event.rule == "ece_high"] == [
+    assert [event.state for event in monitor.service.alert_store.events() if event.rule == "ece_high"] == [
         "firing",
         "resolved",
     ]
@@ -34,14 +34,14 @@ def test_missing_data_never_resolves_an_alert_but_retiring_does(rig):
     monitor.loop.evaluate(end + 60 * 24 * HOUR)
     assert state(monitor) == "firing"
     monitor.call("POST", "/v1/retire", model_version=MODEL)
-    assert not [alert for alert in monitor.loop.alert_store.alerts.values() if alert.model_version]
+    assert not [alert for alert in monitor.service.alert_store.alerts.values() if alert.model_version]
 
 
 def test_an_old_incident_pages_no_one(rig):
     monitor = rig().baseline(Traffic())
     end = monitor.send(Traffic(72, 300, 0.5, change=drift_from(0)))
     monitor.loop.tick(end + 4 * 24 * HOUR)
-    assert not [event for event in monitor.loop.alert_store.events() if event.severity != "ticket"]
+    assert not [event for event in monitor.service.alert_store.events() if event.severity != "ticket"]
 
 
 def test_labels_that_come_days_late_still_page(rig):
@@ -58,9 +58,9 @@ def test_a_backfill_of_labels_is_not_judged_half_way(rig):
     for start in range(0, len(feedback), 3000):
         monitor.add("feedback", feedback[start : start + 3000], now - 60)
         monitor.loop.evaluate(now)
-        assert monitor.loop.refit(MODEL, now).outcome == "kept"
+        assert monitor.service.refitter.refit(MODEL, now).outcome == "kept"
     assert state(monitor) == "ok" and not [
-        event for event in monitor.loop.alert_store.events() if event.severity == "page"
+        event for event in monitor.service.alert_store.events() if event.severity == "page"
     ]
 
 

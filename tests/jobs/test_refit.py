@@ -22,7 +22,7 @@ BEST = 1.6 * 1.6
 
 
 def refitted(monitor, traffic, **options):
-    return monitor.loop.refit(MODEL, monitor.baseline(traffic).send(traffic), **options)
+    return monitor.service.refitter.refit(MODEL, monitor.baseline(traffic).send(traffic), **options)
 
 
 def test_two_days_of_drift_outweigh_twelve_old_ones(rig):
@@ -30,12 +30,12 @@ def test_two_days_of_drift_outweigh_twelve_old_ones(rig):
     assert (run.outcome, run.temperature) == ("promoted", pytest.approx(BEST, rel=0.05))
     assert run.candidates[0].hours == 336 and run.candidates[0].temperature < 1.9
     assert run.before.ece > 0.1 and run.after.ece < 0.03
-    (notice,) = monitor.loop.alert_store.events()
+    (notice,) = monitor.service.alert_store.events()
     assert notice.rule == "calibrator_promoted" and notice.details["expected_coverage"] == pytest.approx(
         run.after.coverage, abs=0.02
     )
     monitor.restart()
-    assert monitor.loop.runs.recent() == [run]
+    assert monitor.service.runs.recent() == [run]
 
 
 def test_biased_labels_do_not_bias_the_fit(rig):
@@ -55,7 +55,7 @@ def test_a_second_refit_replaces_the_temperature_and_does_not_compound(rig):
     later = traffic.but(
         start=START + 72 * HOUR, change=drift_from(0), calibrator=first.calibrator_version, served_at=first.temperature
     )
-    second = monitor.loop.refit(MODEL, monitor.send(later))
+    second = monitor.service.refitter.refit(MODEL, monitor.send(later))
     assert (second.outcome, second.temperature) == ("kept", pytest.approx(BEST, rel=0.06))
 
 
@@ -79,7 +79,7 @@ def test_a_refit_from_rounded_probabilities(rig):
         "inference", inference.drop_columns("logits").append_column("probabilities", pa.array(probabilities.tolist()))
     )
     monitor.add("feedback", feedback)
-    assert monitor.loop.refit(MODEL, START + 72 * HOUR).temperature == pytest.approx(
+    assert monitor.service.refitter.refit(MODEL, START + 72 * HOUR).temperature == pytest.approx(
         refitted(rig(), DRIFTED).temperature, rel=0.02
     )
 
@@ -117,7 +117,7 @@ def test_a_fit_at_its_bound_is_never_promoted(rig):
 
 def test_a_dry_run_changes_nothing(rig):
     assert refitted(monitor := rig(), DRIFTED, dry_run=True).outcome == "promoted"
-    assert not monitor.loop.runs.recent() and list(monitor.pipeline.catalog.model(MODEL).artifacts) == [CALIBRATOR]
+    assert not monitor.service.runs.recent() and list(monitor.pipeline.catalog.model(MODEL).artifacts) == [CALIBRATOR]
 
 
 @pytest.mark.parametrize("hold", ["auto_promote", "pin"])
@@ -125,7 +125,7 @@ def test_a_person_can_keep_control(rig, hold):
     monitor = rig("[refit]\nauto_promote = false" if hold == "auto_promote" else "").baseline(DRIFTED)
     if hold == "pin":
         monitor.call("POST", "/v1/pin")
-    first, second = refitted(monitor, DRIFTED), monitor.loop.refit(MODEL, START + 73 * HOUR)
+    first, second = refitted(monitor, DRIFTED), monitor.service.refitter.refit(MODEL, START + 73 * HOUR)
     assert [(run.outcome, run.calibrator_version) for run in (first, second)] == [("proposed", "calmon_v1")] * 2
     assert [row["status"] for row in monitor.call("GET", "/v1/calibrators")] == [
         "pinned" if hold == "pin" else "active",
@@ -137,7 +137,7 @@ def test_two_refits_at_once_promote_once(rig):
     monitor = rig().baseline(DRIFTED)
     end = monitor.send(DRIFTED)
     with ThreadPoolExecutor() as pool:
-        outcomes = pool.map(lambda _: monitor.loop.refit(MODEL, end).outcome, range(3))
+        outcomes = pool.map(lambda _: monitor.service.refitter.refit(MODEL, end).outcome, range(3))
     assert (
         sorted(outcomes) == ["kept", "kept", "promoted"] and len(monitor.pipeline.catalog.model(MODEL).artifacts) == 2
     )
@@ -155,9 +155,10 @@ def test_a_promotion_is_all_or_nothing(rig, monkeypatch):
     before = published.read_bytes()
     monitor.restart()
     assert (
-        list(monitor.pipeline.catalog.model(MODEL).artifacts) == [CALIBRATOR] and not monitor.loop.alert_store.events()
+        list(monitor.pipeline.catalog.model(MODEL).artifacts) == [CALIBRATOR]
+        and not monitor.service.alert_store.events()
     )
-    monitor.loop.refit(MODEL, START + 72 * HOUR)
+    monitor.service.refitter.refit(MODEL, START + 72 * HOUR)
     published.write_bytes(before)  # as if the process had died between the commit and the file
     monitor.restart()
     assert json.loads(published.read_bytes())["calibrator_version"] == "calmon_v1"
@@ -170,7 +171,7 @@ def test_a_missed_daily_run_is_made_up_once(rig):
     end = monitor.send(Traffic(72, 100, start=end))
     monitor.restart()
     monitor.loop.tick(end), monitor.loop.tick(end + 60)
-    assert [(run.trigger, run.time) for run in monitor.loop.runs.recent()] == [
+    assert [(run.trigger, run.time) for run in monitor.service.runs.recent()] == [
         ("daily", "2025-01-02T00:00:00Z"),
         ("daily", "2025-01-05T00:00:00Z"),
     ]
@@ -179,7 +180,7 @@ def test_a_missed_daily_run_is_made_up_once(rig):
 def promote_by_hand(monitor, temperature, now):
     sample = Traffic().simulator.validation(np.random.default_rng(0))
     artifact, reference = baseline_of(sample, MODEL, monitor.config, temperature)
-    with monitor.loop.registry.change(MODEL, now) as change:
+    with monitor.service.registry.change(MODEL, now) as change:
         change.promote(version := change.add(artifact, reference), "A test.")
     return version
 
@@ -190,15 +191,18 @@ def test_a_bad_calibrator_is_rolled_back(rig, temperature, survives):
     version = promote_by_hand(monitor, temperature, end := monitor.send(Traffic(24, 200, 0.5)))
     monitor.loop.evaluate(monitor.send(Traffic(12, 200, 0.5, start=end, calibrator=version, served_at=temperature)))
     assert Router.connect(monitor.folder.path, MODEL).calibrator_version == (version if survives else CALIBRATOR)
-    assert ("calibrator_rolled_back" in [event.rule for event in monitor.loop.alert_store.events()]) != survives
+    assert ("calibrator_rolled_back" in [event.rule for event in monitor.service.alert_store.events()]) != survives
 
 
 def test_after_a_rollback_the_loop_waits(rig):
     monitor = rig()
     refitted(monitor, DRIFTED)
     monitor.call("POST", "/v1/rollback", end := START + 72 * HOUR)
-    assert "after a rollback" in monitor.loop.refit(MODEL, end + HOUR).reason
-    assert monitor.loop.refit(MODEL, monitor.send(DRIFTED.but(start=end, change=drift_from(0)))).outcome == "promoted"
+    assert "after a rollback" in monitor.service.refitter.refit(MODEL, end + HOUR).reason
+    assert (
+        monitor.service.refitter.refit(MODEL, monitor.send(DRIFTED.but(start=end, change=drift_from(0)))).outcome
+        == "promoted"
+    )
     monitor.call("POST", "/v1/rollback")
     with pytest.raises(CalmonError, match="no earlier calibrator"):
         monitor.call("POST", "/v1/rollback")
@@ -206,7 +210,7 @@ def test_after_a_rollback_the_loop_waits(rig):
 
 def binary_rig(rig, trained_on, validation_rates, rates):
     monitor = rig('segments = ["sensor"]')
-    with monitor.loop.registry.change(MODEL, START) as change:
+    with monitor.service.registry.change(MODEL, START) as change:
         change.baseline(
             *baseline_of(binary_scorer(4000, trained_on, validation_rates, seed=1), MODEL, monitor.config, 1.0)
         )
@@ -220,7 +224,7 @@ def binary_rig(rig, trained_on, validation_rates, rates):
 
 def test_a_rebalanced_binary_scorer_is_diagnosed_and_the_proposal_repairs_it(rig):
     monitor = binary_rig(rig, 0.5, {"all": 0.5}, {"all": 0.08})
-    (run,), model = monitor.loop.runs.recent(), monitor.pipeline.catalog.model(MODEL)
+    (run,), model = monitor.service.runs.recent(), monitor.pipeline.catalog.model(MODEL)
     assert (run.outcome, run.diagnosis) == ("escalated", "base_rate") and monitor.firing() >= {
         "base_rate_shift",
         "retrain_needed",
@@ -238,7 +242,7 @@ def test_a_binary_scorer_that_is_wrong_in_two_groups_has_both_named(rig):
     monitor = binary_rig(rig, 0.1, {"all": 0.1}, rates)
     named = [
         alert.segment
-        for alert in monitor.loop.alert_store.alerts.values()
+        for alert in monitor.service.alert_store.alerts.values()
         if alert.rule == "ece_high" and alert.state == "firing"
     ]
     assert sorted(named, key=str) == [{"sensor": "dns"}, {"sensor": "email"}]

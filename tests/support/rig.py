@@ -71,7 +71,7 @@ class Rig:
         else:
             rng = np.random.default_rng(0)
             sample = Sample.of(rng.normal(0, 2, (60, len(classes))), rng.integers(0, len(classes), 60), classes)
-        with self.loop.registry.change(model, START) as change:
+        with self.service.registry.change(model, START) as change:
             change.baseline(*baseline_of(sample, model, self.config, temperature, CALIBRATOR))
         return self
 
@@ -105,7 +105,7 @@ class Rig:
         return list(reports.metrics(self.pipeline, self.config, by=by))
 
     def firing(self):
-        return {alert.rule for alert in self.loop.alert_store.alerts.values() if alert.state == "firing"}
+        return {alert.rule for alert in self.service.alert_store.alerts.values() if alert.state == "firing"}
 
     def replay(self, traffic):
         """A backtest from this store's baselines."""

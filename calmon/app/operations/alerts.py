@@ -18,7 +18,7 @@ _ORDER = ("firing", "pending", "resolved", "too_little_data", "ok")
 @operation("GET", "/v1/alerts")
 def alerts(service: Service, now: float, everything: bool = False) -> list[dict[str, Any]]:
     """What is firing, pending or lately resolved; with `everything`, the state of each rule."""
-    alert_store = service.loop.alert_store
+    alert_store = service.alert_store
     shown = [alert for alert in alert_store.alerts.values() if everything or alert.state in _ORDER[:3]]
     shown.sort(key=lambda alert: (_ORDER.index(alert.state), alert.severity, alert.since))
     return [
@@ -30,37 +30,37 @@ def alerts(service: Service, now: float, everything: bool = False) -> list[dict[
 @operation("GET", "/v1/alerts/history")
 def alert_history(service: Service, now: float, limit: Limit = 200) -> list[Alert]:
     """Each firing, resolution and notice, oldest first."""
-    return service.loop.alert_store.events(limit)
+    return service.alert_store.events(limit)
 
 
 @operation("POST", "/v1/alerts/{key}/resolve")
 def resolve_alert(service: Service, now: float, key: str) -> Alert:
     """End an alert by hand. It fires again if its cause is still there."""
-    return service.loop.resolve(key, now)
+    return service.evaluator.resolve(key, now)
 
 
 @operation("GET", "/v1/silences")
 def silences(service: Service, now: float) -> list[Silence]:
     """The silences that have not expired."""
-    return service.loop.alert_store.silences(now)
+    return service.alert_store.silences(now)
 
 
 @operation("POST", "/v1/silences")
 def add_silence(service: Service, now: float, duration: str, match: Matcher, comment: str = "") -> Silence:
     """Hold back notifications for the matching alerts, for a `duration` such as `12h`."""
-    for name in set(match.rules) - {*(rule.name for rule in service.loop.rules), *NOTICES}:
+    for name in set(match.rules) - {*(rule.name for rule in service.evaluator.rules), *NOTICES}:
         raise CalmonError(f"there is no rule named {name!r}")
     for name in match.segment.keys() - {*service.config.slicings, CLASS_FIELD}:
         raise CalmonError(f"there is no segment field {name!r}")
     if "*" not in match.model_version:
         service.model_name(match.model_version)
-    return service.loop.alert_store.add_silence(match, parse_duration(duration), comment, now)
+    return service.alert_store.add_silence(match, parse_duration(duration), comment, now)
 
 
 @operation("DELETE", "/v1/silences/{id}")
 def end_silence(service: Service, now: float, id: str) -> None:
     """End a silence early."""
-    service.loop.alert_store.end_silence(id, now)
+    service.alert_store.end_silence(id, now)
 
 
 @operation("POST", "/v1/receivers/{name}/test")

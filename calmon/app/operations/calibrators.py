@@ -20,7 +20,7 @@ _FEWEST_LABELS = 100
 @operation("GET", "/v1/calibrators")
 def calibrators(service: Service, now: float, model_version: str | None = None) -> list[dict[str, Any]]:
     """Every calibrator, with its status and why it has it."""
-    catalog = service.pipeline.catalog
+    catalog = service.catalog
     models = [catalog.model(model_version)] if model_version else catalog.versions.values()
     return [row for model in models for row in calibrator_rows(model)]
 
@@ -28,14 +28,14 @@ def calibrators(service: Service, now: float, model_version: str | None = None) 
 @operation("GET", "/v1/calibrator")
 def calibrator(service: Service, now: float, model_version: str | None = None, version: str | None = None) -> Any:
     """One calibrator's artifact; by default the active one."""
-    model = service.pipeline.catalog.model(service.model_name(model_version))
+    model = service.catalog.model(service.model_name(model_version))
     return msgspec.json.decode(dump_artifact(model.artifact(version) if version else model.active))
 
 
 @operation("POST", "/v1/promote")
 def promote(service: Service, now: float, version: str, model_version: str | None = None) -> Artifact:
     """Make a calibrator active. It is on probation like any other, unless it is then pinned."""
-    with service.loop.registry.change(service.model_name(model_version), now) as change:
+    with service.registry.change(service.model_name(model_version), now) as change:
         change.promote(version, "Promoted by hand.")
     return change.model.active
 
@@ -43,7 +43,7 @@ def promote(service: Service, now: float, version: str, model_version: str | Non
 @operation("POST", "/v1/rollback")
 def rollback(service: Service, now: float, model_version: str | None = None) -> Artifact:
     """Return to the calibrator that was active before the last promotion."""
-    with service.loop.registry.change(service.model_name(model_version), now) as change:
+    with service.registry.change(service.model_name(model_version), now) as change:
         change.roll_back("Rolled back by hand.")
     return change.model.active
 
@@ -53,7 +53,7 @@ def pin(
     service: Service, now: float, pinned: bool = True, version: str | None = None, model_version: str | None = None
 ) -> Artifact:
     """Hold a calibrator in place, by default the active one, or let go of it."""
-    with service.loop.registry.change(service.model_name(model_version), now) as change:
+    with service.registry.change(service.model_name(model_version), now) as change:
         change.pin(False)
         if version and version != change.model.active.calibrator_version:
             change.promote(version, "Promoted and pinned by hand.")
@@ -64,14 +64,14 @@ def pin(
 @operation("POST", "/v1/retire")
 def retire(service: Service, now: float, model_version: str, retired: bool = True) -> None:
     """Stop judging and refitting a model version, and resolve its alerts. Its data stays."""
-    service.loop.registry.retire(service.model_name(model_version), retired)
-    service.loop.tidy(now)
+    service.registry.retire(service.model_name(model_version), retired)
+    service.evaluator.tidy(now)
 
 
 @operation("POST", "/v1/refit")
 def refit(service: Service, now: float, model_version: str | None = None, dry_run: bool = False) -> list[Run]:
     """Run the refit job now, for one model version or all that have a baseline."""
-    catalog = service.pipeline.catalog
+    catalog = service.catalog
     names = (
         [service.model_name(model_version)]
         if model_version
@@ -79,18 +79,18 @@ def refit(service: Service, now: float, model_version: str | None = None, dry_ru
     )
     if not names:
         raise CalmonError("there is no baseline to refit from; record one with `calmon baseline`")
-    return [service.loop.refit(name, now, dry_run=dry_run) for name in names]
+    return [service.refitter.refit(name, now, dry_run=dry_run) for name in names]
 
 
 @operation("GET", "/v1/runs")
 def runs(service: Service, now: float, model_version: str | None = None, limit: Limit = 50) -> list[Run]:
     """The latest runs of the refit job, oldest first."""
-    return service.loop.runs.recent(model_version, limit)
+    return service.runs.recent(model_version, limit)
 
 
 @operation("POST", "/local/baseline")
 def baseline(service: Service, now: float, artifact: Artifact, reference: Reference, replace: bool = False) -> Artifact:
-    with service.loop.registry.change(artifact.model_version, now) as change:
+    with service.registry.change(artifact.model_version, now) as change:
         return change.baseline(artifact, reference, replace)
 
 
@@ -115,7 +115,7 @@ def baseline_from_window(
             if artifact
             else f"{name} has no baseline yet, so give --classes and the --temperature in service"
         )
-    with service.loop.registry.change(name, now) as change:
+    with service.registry.change(name, now) as change:
         if artifact:
             change.baseline(msgspec.structs.replace(artifact, model_version=name), Reference([], 0))
         active = change.model.active
@@ -133,7 +133,7 @@ def baseline_from_window(
 def add_calibrator(
     service: Service, now: float, artifact: Artifact, reference: Reference, promote: bool = False
 ) -> Artifact:
-    with service.loop.registry.change(artifact.model_version, now) as change:
+    with service.registry.change(artifact.model_version, now) as change:
         version = change.add(artifact, reference)
         if promote:
             change.promote(version, "Published and promoted by hand.")

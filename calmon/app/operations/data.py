@@ -46,7 +46,7 @@ def metrics(
 @operation("GET", "/v1/status")
 def status(service: Service, now: float) -> dict[str, Any]:
     """Model versions, record counts, lag, the outbox, and whatever is failing."""
-    return status_of(service.loop, now) | service.runtime()
+    return status_of(service, now) | service.runtime()
 
 
 @operation("GET", "/v1/export")
@@ -65,7 +65,7 @@ def export(
 @operation("POST", "/v1/quarantine/list")
 def list_quarantine(service: Service, now: float, limit: Limit = 50) -> list[dict[str, Any]]:
     """The latest rejected records. They are whole and may hold users' text, so this takes the write token."""
-    return quarantine.listing(service.pipeline.database, limit)
+    return quarantine.listing(service.database, limit)
 
 
 @operation("POST", "/v1/quarantine/replay")
@@ -84,7 +84,7 @@ def replay_quarantine(service: Service, now: float) -> Counts:
 def reload(service: Service, now: float) -> dict[str, int]:
     """Read the config file again. If it is faulty, the old one stays in force."""
     service.reload()
-    return {"rules": len(service.loop.rules)}
+    return {"rules": len(service.evaluator.rules)}
 
 
 @operation("POST", "/local/ingest")
@@ -96,18 +96,18 @@ def ingest(service: Service, now: float, batches: list[bytes]) -> dict[str, Coun
 def setup(service: Service, now: float) -> dict[str, Any]:
     """What a command needs to parse and to backtest as the daemon would."""
     config = msgspec.structs.replace(service.config, receivers={}, routes=[])
-    ((stored,),) = service.pipeline.database.rows("SELECT count(*) FROM requests")
+    ((stored,),) = service.database.rows("SELECT count(*) FROM requests")
     return {
         "stored": stored,
         "config": config,
         "settings": service.pipeline.settings,
-        "models": service.pipeline.catalog.versions,
+        "models": service.catalog.versions,
     }
 
 
 @operation("GET", "/local/unmatched")
 def unmatched(service: Service, now: float) -> dict[str, Any]:
-    return service.pipeline.history.unmatched(0, now + 1e6)._asdict()
+    return service.history.unmatched(0, now + 1e6)._asdict()
 
 
 @operation("GET", "/local/sample")
@@ -122,19 +122,19 @@ def sample(
     edges = service.window(name, start, end, hours)
     while not start and hours < 24 * settings.window_days and _labels(service, name, edges) < 5 * settings.min_labels:
         edges = service.window(name, start, end, hours := min(2 * hours, 24 * settings.window_days))
-    window = labelled_window(service.pipeline.history, service.pipeline.aggregator, name, edges)
+    window = labelled_window(service.history, service.pipeline.aggregator, name, edges)
     if not len(window.sample):
         raise CalmonError(f"{name} has no labelled request with usable scores in that range")
     return pack_sample(window.sample, f"{iso(edges[0] * HOUR)} to {iso(edges[1] * HOUR)}")
 
 
 def _labels(service: Service, name: str, edges: tuple[int, int]) -> float:
-    return service.pipeline.history.cube(name, [], edges, flat=True).overall.labels.sum()
+    return service.history.cube(name, [], edges, flat=True).overall.labels.sum()
 
 
 @operation("POST", "/local/backup")
 def backup(service: Service, now: float, path: str) -> None:
-    service.pipeline.database.backup(Path(path))
+    service.database.backup(Path(path))
 
 
 @operation("GET", "/local/report")
@@ -144,4 +144,4 @@ def report(
     from calmon.dashboard.pages import report_page
 
     name = service.model_name(model_version)
-    return report_page(service.loop, now, name, service.window(name, start, end, 30 * 24), service.runtime()).encode()
+    return report_page(service, now, name, service.window(name, start, end, 30 * 24), service.runtime()).encode()

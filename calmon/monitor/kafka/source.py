@@ -18,7 +18,6 @@ import numpy as np
 import pyarrow as pa
 from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicPartition
 from kafka.errors import KafkaError, OffsetOutOfRangeError
-from msgspec import Struct
 
 from calmon.data.history import Gap
 from calmon.data.parsed import Parsed
@@ -28,6 +27,7 @@ from calmon.monitor.kafka.client import TIMEOUT_MS, connection
 from calmon.monitor.reading.chunks import Chunk, Envelope
 from calmon.schemas.config import Kafka
 from calmon.storage.database import Database, Transaction
+from calmon.storage.offsets import PROGRESS, TopicProgress, add_gaps
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +36,6 @@ BEHIND_SECONDS = 60.0
 _POLL_RECORDS = 30_000
 _BATCHES_AHEAD = 2
 _GATHER_SECONDS = 0.25
-_GAPS_KEPT = 50
-
-
-class _Progress(Struct):
-    topic_id: str
-    offsets: dict[int, int] = {}
-    """The next offset to read, by partition."""
 
 
 class KafkaSource:
@@ -98,7 +91,7 @@ class KafkaSource:
             self._tried = True
 
     def _read(self, admin: KafkaAdminClient, stop: threading.Event, report: Callable[[str | None], None]) -> None:
-        self._progress = self._database.get("kafka", dict[str, _Progress], {})
+        self._progress = PROGRESS.read(self._database)
         self._staging: deque[Future[None]] = deque()
         self._committed: dict[TopicPartition, int] = {}
         self._stored, refreshed = self._offsets(), 0.0
@@ -140,14 +133,14 @@ class KafkaSource:
     def _stage(self, chunks: Sequence[tuple[str, Chunk]], gaps: Sequence[Gap] = ()) -> None:
         """Batches are stored in order while the next is polled. A failed one stops all that would follow it."""
         progress, offsets = (
-            {topic: _Progress(p.topic_id, dict(p.offsets)) for topic, p in self._progress.items()},
+            {topic: TopicProgress(p.topic_id, dict(p.offsets)) for topic, p in self._progress.items()},
             self._offsets(),
         )
 
         def note(transaction: Transaction) -> None:
-            transaction.put("kafka", progress)
+            PROGRESS.write(transaction, progress)
             if gaps:
-                transaction.put("gaps", [*self._database.get("gaps", list[Gap], []), *gaps][-_GAPS_KEPT:])
+                add_gaps(transaction, gaps)
 
         def store(earlier: Sequence[Future[None]]) -> None:
             for batch in earlier:
@@ -177,7 +170,7 @@ class KafkaSource:
         for topic in topics:
             name, topic_id = topic["name"], str(topic.get("topic_id"))
             if (old := self._progress.get(name)) is None or old.topic_id != topic_id:
-                self._progress[name] = _Progress(topic_id)
+                self._progress[name] = TopicProgress(topic_id)
                 gaps += [
                     Gap(now, f"The topic {name} was recreated; what was unread in the old one is lost.", None)
                 ] * bool(old)

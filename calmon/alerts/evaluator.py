@@ -1,0 +1,75 @@
+"""Running the configured rules, and handing their result to the alert store."""
+
+import threading
+from collections.abc import Callable, Mapping
+
+from calmon.alerts.context import Snapshot
+from calmon.alerts.engine import Evaluation
+from calmon.alerts.rules.table import configured_rules
+from calmon.alerts.store import AlertStore
+from calmon.data.catalog import Catalog
+from calmon.data.history import History
+from calmon.errors import NotFoundError
+from calmon.schemas.alerts import Alert
+from calmon.schemas.config import Config
+from calmon.schemas.runs import Run
+
+
+class Evaluator:
+    """The rules in force, and the passes over them. Passes take turns."""
+
+    def __init__(
+        self,
+        config: Config,
+        history: History,
+        alert_store: AlertStore,
+        catalog: Callable[[], Catalog],
+        latest_runs: Callable[[], Mapping[str, Run]],
+    ) -> None:
+        self._history = history
+        self._alert_store = alert_store
+        self._catalog = catalog
+        self._latest_runs = latest_runs
+        self.lock = threading.RLock()
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        """Put a config in force. If its rules are faulty, this raises and the old one stays."""
+        self.rules = configured_rules(config)
+        self.config = config
+        self.url = (config.server.public_url or f"http://{config.server.listen}").rstrip("/")
+        """Where links in alerts lead."""
+
+    def snapshot(self, now: float) -> Snapshot:
+        """What rules and jobs are handed, as of `now`."""
+        return Snapshot(now, self.config, self._history, self._catalog(), self._alert_store.alerts, self._latest_runs())
+
+    def run(self, snapshot: Snapshot) -> None:
+        """Run every rule. If one fails, the others' results are recorded before this raises."""
+        with self.lock:
+            alerts = dict(self._alert_store.alerts)
+            evaluation = Evaluation(snapshot.with_state(self._catalog(), alerts), alerts, self.url)
+            evaluation.run(self.rules)
+            self._alert_store.record(alerts, evaluation.changes, self.config, snapshot.now)
+        if evaluation.failures:
+            rule, error = evaluation.failures[0]
+            raise RuntimeError(f"the rule {rule} failed: {error}") from error
+
+    def tidy(self, now: float) -> None:
+        """End the alerts of what was retired, and send the repeats that are due, without running the rules."""
+        with self.lock:
+            alerts = dict(self._alert_store.alerts)
+            evaluation = Evaluation(self.snapshot(now), alerts, self.url)
+            evaluation.tidy(self.rules)
+            self._alert_store.record(alerts, evaluation.changes, self.config, now)
+
+    def resolve(self, key: str, now: float) -> Alert:
+        """End an alert by hand, as when its segment no longer exists. It fires again if its cause is still there."""
+        with self.lock:
+            alerts = dict(self._alert_store.alerts)
+            if key not in alerts or alerts[key].state != "firing":
+                raise NotFoundError(f"no alert with the key {key!r} is firing")
+            evaluation = Evaluation(self.snapshot(now), alerts, self.url)
+            evaluation.close(key, "Resolved by hand.")
+            self._alert_store.record(alerts, evaluation.changes, self.config, now)
+            return alerts[key]

@@ -1,0 +1,56 @@
+"""Putting the loop's parts together, each handed what it needs."""
+
+from pathlib import Path
+
+from calmon.alerts.evaluator import Evaluator
+from calmon.alerts.store import AlertStore
+from calmon.data.catalog import Catalog
+from calmon.data.history import History
+from calmon.jobs.loop import Loop
+from calmon.jobs.refitter import Refitter
+from calmon.jobs.registry import Registry
+from calmon.jobs.runs import RunLog
+from calmon.monitor.pipeline import Pipeline
+from calmon.schemas.alerts import Alert
+from calmon.schemas.config import Config
+from calmon.storage.database import Transaction
+
+
+class Monitor:
+    """One database's parts, wired together. A state folder and a backtest each have one.
+
+    Only operations and views look parts up here. The parts themselves know nothing of it.
+    """
+
+    def __init__(self, pipeline: Pipeline, judged: History, config: Config, publish_in: Path | None) -> None:
+        """`judged` is the history that rules and jobs see. `publish_in` is the folder that routers follow, if any."""
+        self.pipeline = pipeline
+        self.database = pipeline.database
+        self.history = pipeline.history
+        self.alert_store = AlertStore(self.database)
+        self.runs = RunLog(self.database)
+        self.registry = Registry(pipeline, publish_in, self._announce)
+        self.evaluator = Evaluator(config, judged, self.alert_store, lambda: pipeline.catalog, lambda: self.runs.latest)
+        self.refitter = Refitter(self.evaluator, self.registry, self.runs, lambda: pipeline.aggregator)
+        self.loop = Loop(self.evaluator, self.refitter, self.registry, lambda: pipeline.aggregator)
+        self.load()
+
+    @property
+    def config(self) -> Config:
+        """The config in force."""
+        return self.evaluator.config
+
+    @property
+    def catalog(self) -> Catalog:
+        """The model versions that have a baseline, with their calibrators."""
+        return self.pipeline.catalog
+
+    def load(self) -> None:
+        """Read the alerts and runs into memory, and publish the active calibrators."""
+        self.alert_store.load()
+        self.runs.load()
+        self.registry.publish()
+
+    def _announce(self, transaction: Transaction, notice: Alert, now: float) -> None:
+        notice.dashboard_url = self.evaluator.url + notice.dashboard_url
+        self.alert_store.announce(transaction, notice, self.config, now)

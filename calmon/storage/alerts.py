@@ -1,0 +1,46 @@
+"""Each alert's current state, the history of their changes, and silences."""
+
+import math
+
+import msgspec
+from msgspec import Struct
+
+from calmon.schemas.alerts import Alert, Silence
+from calmon.storage.documents import Document
+from calmon.storage.session import Reader, Session
+
+
+class CurrentAlerts(Struct):
+    """The alerts by key, and for each firing one, when each receiver was last told."""
+
+    alerts: dict[str, Alert] = {}
+    notified: dict[str, dict[str, float]] = {}
+
+
+CURRENT = Document("alerts", CurrentAlerts, CurrentAlerts)
+SILENCES = Document("silences", list[Silence], list)
+
+
+def add_event(session: Session, alert: Alert, now: float) -> None:
+    """Add a firing, a resolution or a notice to the history."""
+    statement = "INSERT INTO events (time, key, model, state, body) VALUES ($1, $2, $3, $4, $5)"
+    session.run(statement, now, alert.key, alert.model_version, alert.state, msgspec.json.encode(alert).decode())
+
+
+def events(
+    reader: Reader, limit: int, model_version: str | None = None, start: float = 0, end: float = math.inf
+) -> list[Alert]:
+    """The latest events, oldest first. A model version's include those of the monitor itself."""
+    statement = """
+        SELECT body FROM events WHERE ($1::VARCHAR IS NULL OR model IN ($1, '')) AND time >= $2 AND time <= $3
+        ORDER BY id DESC LIMIT $4"""
+    rows = reader.rows(statement, model_version, start, end, limit)
+    return [msgspec.json.decode(body, type=Alert) for (body,) in reversed(rows)]
+
+
+def firing_spans(reader: Reader, model_version: str) -> list[tuple[float, float]]:
+    """When each of a model version's alerts began and ended. One that still fires ends at infinity."""
+    statement = """
+        SELECT time, coalesce(lead(time) OVER (PARTITION BY key ORDER BY id), 'inf') FROM events
+        WHERE model = $1 AND state <> 'notice' QUALIFY state = 'firing'"""
+    return reader.rows(statement, model_version)

@@ -1,0 +1,25 @@
+"""The runs of the refit job."""
+
+import msgspec
+
+from calmon.schemas.runs import Run
+from calmon.storage.session import Reader, Session
+
+
+def add(session: Session, run: Run, now: float) -> None:
+    """Record a run."""
+    body = msgspec.json.encode(run).decode()
+    session.run("INSERT INTO runs (model, time, body) VALUES ($1, $2, $3)", run.model_version, now, body)
+
+
+def latest(reader: Reader) -> dict[str, Run]:
+    """Each model version's last run."""
+    rows = reader.rows("SELECT model, arg_max(body, id) FROM runs GROUP BY model")
+    return {name: msgspec.json.decode(body, type=Run) for name, body in rows}
+
+
+def recent(reader: Reader, model_version: str | None, limit: int) -> list[Run]:
+    """The last runs of one model version or of all, oldest first."""
+    statement = "SELECT body FROM runs WHERE $1::VARCHAR IS NULL OR model = $1 ORDER BY id DESC LIMIT $2"
+    rows = reader.rows(statement, model_version, limit)
+    return [msgspec.json.decode(body, type=Run) for (body,) in reversed(rows)]
