@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,41 +10,86 @@ from calmon.calibration.scores import Array
 from calmon.schemas.alerts import Alert
 
 Figure = dict[str, Any]
-BLUE, ORANGE, GREEN, RED, GREY, PURPLE = "#2166ac", "#d9730d", "#1b7f5c", "#c0272d", "#7b8491", "#7a4fb5"
+"""A Plotly figure or a part of one, such as a trace, a shape or an axis."""
+
+BLUE = "#2166ac"
+PALE_BLUE = "#9ec3e6"
+ORANGE = "#d9730d"
+GREEN = "#1b7f5c"
+RED = "#c0272d"
+GREY = "#7b8491"
+PURPLE = "#7a4fb5"
+
+# On fewer labels, one answer moves a rate by over 5 points. Such a figure is drawn faint or left out.
+FEW_LABELS = 20
+# More decimals than any chart shows would only make the page larger.
+_DECIMALS = 5
+# A line with fewer points is hard to see without markers.
+_FEWEST_BARE_POINTS = 3
+# The opacity of a band, as the last two digits of a hex colour: 15%, so that lines show through it.
+_BAND_ALPHA = "26"
+_SWAP_NOTICES = ("calibrator_promoted", "calibrator_rolled_back")
+
+
+class Chart(NamedTuple):
+    """A figure with its heading, and perhaps a sentence on how to read it."""
+
+    title: str
+    figure: Figure
+    note: str = ""
 
 
 def _plain(values: Array | Sequence[Any]) -> list[Any]:
-    return values.round(5).tolist() if isinstance(values, np.ndarray) else list(values)
+    return values.round(_DECIMALS).tolist() if isinstance(values, np.ndarray) else list(values)
 
 
 def line(
     name: str, x: Array | Sequence[Any], y: Array | Sequence[Any], colour: str, dash: str = "solid", **more: Any
 ) -> Figure:
-    gappy = len(y) < 3 or bool(np.isnan(np.array(y, float)).any())
-    style = {"line": {"color": colour, "width": 2, "dash": dash}, "marker": {"size": 4}}
-    return (
-        {"name": escape(name), "x": _plain(x), "y": _plain(y), "mode": "lines+markers" if gappy else "lines"}
-        | style
-        | more
-    )
+    """A line trace. One that is short or has gaps gets markers, since a lone point would not show."""
+    needs_markers = len(y) < _FEWEST_BARE_POINTS or bool(np.isnan(np.array(y, float)).any())
+    return {
+        "name": escape(name),
+        "x": _plain(x),
+        "y": _plain(y),
+        "mode": "lines+markers" if needs_markers else "lines",
+        "line": {"color": colour, "width": 2, "dash": dash},
+        "marker": {"size": 4},
+        **more,
+    }
 
 
 def band(x: Sequence[str], interval: Array, colour: str) -> Figure:
-    """One closed shape for each unbroken run, so that hours with no labels stay empty."""
-    known, xs, ys = ~np.isnan(interval[:, 0]), list[Any](), list[Any]()
+    """A shaded interval. Each unbroken run is a closed shape of its own, so that hours with no labels stay empty."""
+    low, high = interval.T
+    known = ~np.isnan(low)
+    xs: list[str | None] = []
+    ys: list[float | None] = []
     for run in np.split(np.arange(len(x)), np.flatnonzero(np.diff(known)) + 1):
         if len(run) and known[run[0]]:
-            xs += [*(x[i] for i in (*run, *run[::-1])), None]
-            ys += [*_plain(interval[run, 1]), *_plain(interval[run[::-1], 0]), None]
-    look = {"fill": "toself", "fillcolor": colour + "26", "line": {"width": 0}, "mode": "lines", "hoverinfo": "skip"}
-    return {"name": "95% interval", "x": xs, "y": ys} | look
+            # Out along the top and back along the bottom. None lifts the pen.
+            back = run[::-1]
+            xs += [*(x[i] for i in run), *(x[i] for i in back), None]
+            ys += [*_plain(high[run]), *_plain(low[back]), None]
+    return {
+        "name": "95% interval",
+        "x": xs,
+        "y": ys,
+        "fill": "toself",
+        "fillcolor": colour + _BAND_ALPHA,
+        "line": {"width": 0},
+        "mode": "lines",
+        "hoverinfo": "skip",
+    }
 
 
 def bars(name: str, x: Array, y: Array, colour: str) -> Figure:
+    """A bar trace. Several in one figure stand side by side."""
     return {"type": "bar", "name": escape(name), "x": _plain(x), "y": _plain(y), "marker": {"color": colour}}
 
 
 def level(y: float, text: str, colour: str = RED) -> Figure:
+    """A labelled horizontal line across the whole chart, as for a limit."""
     label = {
         "text": text,
         "textposition": "end",
@@ -65,6 +110,7 @@ def level(y: float, text: str, colour: str = RED) -> Figure:
 
 
 def upright(x: float | str, colour: str, dash: str = "dot") -> Figure:
+    """A vertical line up the whole chart."""
     return {
         "type": "line",
         "yref": "paper",
@@ -77,42 +123,45 @@ def upright(x: float | str, colour: str, dash: str = "dot") -> Figure:
 
 
 def figure(traces: Sequence[Figure], x: Figure, y: Figure, shapes: Sequence[Figure] = (), **layout: Any) -> Figure:
+    """A whole figure with the axes `x` and `y`. calmon.js adds the look that all figures share."""
     return {"data": list(traces), "layout": {"xaxis": x, "yaxis": y, "shapes": list(shapes)} | layout}
 
 
 def axis(title: str = "", percent: bool = False, **more: Any) -> Figure:
-    return (
-        {"title": {"text": title}}
-        | ({"tickformat": ".1~%", "hoverformat": ".1%"} if percent else {"hoverformat": ".3f"})
-        | more
-    )
+    """An axis that reads in percent or to three decimals. `more` overrides that."""
+    formats = {"tickformat": ".1~%", "hoverformat": ".1%"} if percent else {"hoverformat": ".3f"}
+    return {"title": {"text": title}, **formats, **more}
 
 
 def over_time(
     traces: Sequence[Figure], span: Sequence[str], y: Figure, events: Sequence[Alert], shapes: Sequence[Figure] = ()
 ) -> Figure:
-    """Pages, tickets and swaps are marked along the top; hovering names them."""
-    kinds = (
-        ("ticket", ORANGE, "circle", [e for e in events if e.state == "firing" and e.severity == "ticket"]),
-        ("page", RED, "triangle-down", [e for e in events if e.state == "firing" and e.severity == "page"]),
-        ("swap", GREEN, "diamond", [e for e in events if e.rule in ("calibrator_promoted", "calibrator_rolled_back")]),
-    )
-    marks = [
-        {
-            "name": name,
-            "x": [event.since for event in found],
-            "y": [1] * len(found),
-            "yaxis": "y2",
-            "mode": "markers",
-            "marker": {"color": colour, "symbol": symbol, "size": 7 if name == "ticket" else 10},
-            "text": [escape(event.rule) for event in found],
-            "hovertemplate": "%{text}<extra></extra>",
-            "cliponaxis": False,
-        }
-        for name, colour, symbol, found in kinds
-        if found
-    ]
-    uprights = [upright(event.since, colour) for _, colour, _, found in kinds[1:] for event in found]
-    hidden = {"overlaying": "y", "range": [0, 1], "visible": False}
+    """A figure against time, with pages, tickets and swaps marked along the top. Hovering names them."""
+    tickets = [event for event in events if event.state == "firing" and event.severity == "ticket"]
+    pages = [event for event in events if event.state == "firing" and event.severity == "page"]
+    swaps = [event for event in events if event.rule in _SWAP_NOTICES]
+    marks = []
+    if tickets:
+        marks.append(_marks("ticket", tickets, ORANGE, "circle", size=7))
+    if pages:
+        marks.append(_marks("page", pages, RED, "triangle-down", size=10))
+    if swaps:
+        marks.append(_marks("swap", swaps, GREEN, "diamond", size=10))
+    uprights = [upright(event.since, RED) for event in pages] + [upright(event.since, GREEN) for event in swaps]
+    marks_axis = {"overlaying": "y", "range": [0, 1], "visible": False}
     x = {"type": "date", "range": list(span), "showgrid": False}
-    return figure([*traces, *marks], x, y, [*shapes, *uprights], yaxis2=hidden, hovermode="x unified")
+    return figure([*traces, *marks], x, y, [*shapes, *uprights], yaxis2=marks_axis, hovermode="x unified")
+
+
+def _marks(name: str, events: Sequence[Alert], colour: str, symbol: str, size: int) -> Figure:
+    return {
+        "name": name,
+        "x": [event.since for event in events],
+        "y": [1] * len(events),
+        "yaxis": "y2",
+        "mode": "markers",
+        "marker": {"color": colour, "symbol": symbol, "size": size},
+        "text": [escape(event.rule) for event in events],
+        "hovertemplate": "%{text}<extra></extra>",
+        "cliponaxis": False,
+    }

@@ -1,46 +1,71 @@
 """Rendering the views: one to a page for the daemon, or all in one file for a report."""
 
-import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
-import msgspec
 
 from calmon.alerts.engine import judged_models
-from calmon.alerts.rules.table import runbooks
-from calmon.dashboard.calibration import reliability_view, thresholds_view
-from calmon.dashboard.listings import calibrators_view, health_view, segments_view
+from calmon.dashboard.filters import FILTERS
+from calmon.dashboard.listings import calibrators_view, health_view, runbooks_view
 from calmon.dashboard.overview import overview
+from calmon.dashboard.reliability import reliability_view
 from calmon.dashboard.scope import DEFAULT_RANGE, RANGES, Scope
+from calmon.dashboard.segments import SegmentsPage, segments_view
+from calmon.dashboard.thresholds import thresholds_view
+from calmon.data.cube import Slice
 from calmon.errors import CalmonError
 from calmon.jobs.monitor import Monitor
-from calmon.schemas.times import HOUR, iso, parse_time
+from calmon.schemas.times import HOUR
 
-VIEWS: Mapping[str, tuple[str, Callable[[Scope], dict[str, Any]]]] = {
-    "overview": ("Overview", overview),
-    "reliability": ("Reliability", reliability_view),
-    "segments": ("Segments", segments_view),
-    "thresholds": ("Thresholds", thresholds_view),
-    "calibrators": ("Calibrators", calibrators_view),
-    "health": ("Data health", health_view),
-    "runbooks": ("Runbooks", lambda scope: {"runbooks": runbooks()}),
+
+class View(NamedTuple):
+    """One tab of the dashboard. `build` makes the record that the template of the same name reads as `page`."""
+
+    title: str
+    build: Callable[[Scope], object]
+
+
+class Section(NamedTuple):
+    """One view of one scope, ready to render. It has no `page` if the view needs requests and there are none."""
+
+    view: str
+    scope: Scope
+    page: object | None
+
+
+VIEWS: Mapping[str, View] = {
+    "overview": View("Overview", overview),
+    "reliability": View("Reliability", reliability_view),
+    "segments": View("Segments", segments_view),
+    "thresholds": View("Thresholds", thresholds_view),
+    "calibrators": View("Calibrators", calibrators_view),
+    "health": View("Data health", health_view),
+    "runbooks": View("Runbooks", runbooks_view),
 }
 _NEED_TRAFFIC = ("reliability", "segments", "thresholds")
+# Each segment that a report looks into adds a whole overview to it.
 _SEGMENTS_IN_REPORT = 5
+# Logs can hold any number of model versions, so lists of them are cut short.
+_MOST_UNJUDGED_MODELS = 50
+_MODELS_IN_ERROR = 20
+# Model versions are ranked by a whole day's traffic, so that the order does not change with the time of day.
+_RANKING_HOURS = 24
 
 
 def path_of(view: str) -> str:
+    """The URL path at which the daemon serves a view."""
     return "/" if view == "overview" else f"/{view}"
 
 
 @cache
 def asset(name: str) -> bytes:
-    """Plotly's bundle comes from its Python package, which is never imported."""
+    """A static file's content. Plotly's bundle comes from its Python package, which is never imported."""
     if name != "plotly.min.js":
         return files(__package__).joinpath("static", name).read_bytes()
     spec = find_spec("plotly")
@@ -48,19 +73,75 @@ def asset(name: str) -> bytes:
     return (Path(spec.origin).parent / "package_data" / name).read_bytes()
 
 
-def _formatted(pattern: str) -> Callable[[Any], str]:
-    return lambda value: "\u2013" if value is None or math.isnan(value) else format(value, pattern)
+def model_names(monitor: Monitor, now: float) -> list[str]:
+    """The model versions on offer. The one that most needs a look comes first: by pages firing, then by traffic."""
+    snapshot = monitor.evaluator.snapshot(now)
+    names = list(dict.fromkeys([*judged_models(snapshot), *monitor.catalog.versions]))
+    if not names:
+        names = list(monitor.history.hours())[:_MOST_UNJUDGED_MODELS]
+    alerts = monitor.alert_store.alerts.values()
+    pages = Counter(alert.model_version for alert in alerts if alert.state == "firing" and alert.severity == "page")
+    requests: Counter[str] = Counter()
+    for (name, _), hourly in zip(snapshot.timeline.names, snapshot.timeline.requests, strict=True):
+        requests[name] += hourly[-_RANKING_HOURS:].sum()
+    return sorted(names, key=lambda name: (-pages[name], -requests[name]))
 
 
-def _ago(time: str, now: float) -> str:
-    minutes = max(now - parse_time(time), 0) / 60
-    return (
-        f"{minutes:.0f} min"
-        if minutes < 90
-        else f"{minutes / 60:.0f} h"
-        if minutes < 72 * 60
-        else f"{minutes / 1440:.0f} days"
+def live_page(view: str, monitor: Monitor, now: float, query: Mapping[str, str], runtime: dict[str, Any]) -> str:
+    """One view as the daemon serves it. `runtime` is what only a running daemon knows, such as its Kafka lag."""
+    names = model_names(monitor, now)
+    scope = Scope.of(monitor, now, query, names)
+    page = _section(view, scope).page
+    return _render("live.html", view=view, scope=scope, page=page, names=names, runtime=runtime, report=None)
+
+
+def error_page(message: str) -> str:
+    """A page that says why a view cannot be shown."""
+    return _render("error.html", message=message)
+
+
+def report_page(
+    monitor: Monitor, now: float, name: str, span: tuple[int, int], runtime: dict[str, Any], kind: str = "Report"
+) -> str:
+    """One file that needs no server: every view but the runbooks, then an overview of each of the worst segments."""
+    start, end = span
+    scope = Scope(monitor, now, name, start, end, query={})
+    by_view = {view: _section(view, scope) for view in VIEWS if view != "runbooks"}
+    zooms = _segments_to_zoom(by_view["segments"])
+    sections = [*by_view.values(), *(_section("overview", scope.within(segment)) for segment in zooms)]
+    assets = {file: asset(file).decode() for file in ("calmon.css", "calmon.js", "plotly.min.js")}
+    return _render(
+        "report.html", scope=scope, sections=sections, zooms=zooms, assets=assets, runtime=runtime, report=kind
     )
+
+
+def backtest_page(monitor: Monitor, span: tuple[int, int], model_version: str | None) -> str:
+    """The report of a backtest, as of its end. By default it is of the model version that most needs a look."""
+    _, end = span
+    now = end * HOUR
+    replayed = monitor.history.hours()
+    names = [name for name in [*model_names(monitor, now), *replayed] if name in replayed]
+    if model_version and model_version not in names:
+        known = ", ".join(list(replayed)[:_MODELS_IN_ERROR])
+        raise CalmonError(f"the logs have no model version {model_version!r}; they have {known}")
+    return report_page(monitor, now, model_version or names[0], span, {}, "Backtest")
+
+
+def _section(view: str, scope: Scope) -> Section:
+    if view in _NEED_TRAFFIC and scope.hours <= 0:
+        return Section(view, scope, None)
+    return Section(view, scope, VIEWS[view].build(scope))
+
+
+def _segments_to_zoom(segments: Section) -> list[Slice]:
+    if not isinstance(segments.page, SegmentsPage):
+        return []
+    hurt = [row.slice for row in segments.page.segments.rows if row.state in ("firing", "miscalibrated")]
+    return hurt[:_SEGMENTS_IN_REPORT]
+
+
+def _render(template: str, **values: object) -> str:
+    return _templates().get_template(template).render(values)
 
 
 @cache
@@ -69,71 +150,6 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters |= {
-        "percent": _formatted(".1%"),
-        "decimal": _formatted(".3f"),
-        "whole": _formatted(",.0f"),
-        "when": lambda time: (
-            (time if isinstance(time, str) else iso(time))[:16].replace("T", " ") if time else "\u2013"
-        ),
-        "ago": _ago,
-        "json": lambda value: msgspec.json.encode(value).decode(),
-    }
+    templates.filters.update(FILTERS)
     templates.globals |= {"views": VIEWS, "path_of": path_of, "ranges": RANGES, "default_range": DEFAULT_RANGE}
     return templates
-
-
-def _section(view: str, scope: Scope) -> dict[str, Any]:
-    empty = view in _NEED_TRAFFIC and scope.start >= scope.end
-    return {"view": view, "scope": scope, "page": None if empty else VIEWS[view][1](scope)}
-
-
-def model_names(monitor: Monitor, now: float) -> list[str]:
-    """The one that most needs a look comes first: by pages firing, then by recent traffic."""
-    snapshot = monitor.evaluator.snapshot(now)
-    pages = [
-        a.model_version for a in monitor.alert_store.alerts.values() if a.state == "firing" and a.severity == "page"
-    ]
-    recent = dict.fromkeys(
-        [*judged_models(snapshot), *monitor.catalog.versions] or list(monitor.history.hours())[:50], 0.0
-    )
-    for (name, _), requests in zip(*snapshot.timeline[:2], strict=True):
-        if name in recent:
-            recent[name] += requests[-24:].sum()
-    return sorted(recent, key=lambda name: (-pages.count(name), -recent[name]))
-
-
-def live_page(view: str, monitor: Monitor, now: float, query: Mapping[str, str], runtime: dict[str, Any]) -> str:
-    names = model_names(monitor, now)
-    section = _section(view, Scope.of(monitor, now, query, names))
-    return _templates().get_template("live.html").render(section, names=names, runtime=runtime, report=None)
-
-
-def error_page(message: str) -> str:
-    return _templates().get_template("error.html").render(message=message)
-
-
-def report_page(
-    monitor: Monitor, now: float, name: str, span: tuple[int, int], runtime: dict[str, Any], kind: str = "Report"
-) -> str:
-    scope = Scope(monitor, now, name, *span, {})
-    sections = [_section(view, scope) for view in VIEWS if view != "runbooks"]
-    hurt = [row["slice"] for row in sections[2]["page"]["segments"][0] if row["state"] in ("firing", "miscalibrated")]
-    zooms = hurt[:_SEGMENTS_IN_REPORT]
-    sections += [_section("overview", scope.within(segment)) for segment in zooms]
-    assets = {name: asset(name).decode() for name in ("calmon.css", "calmon.js", "plotly.min.js")}
-    return (
-        _templates()
-        .get_template("report.html")
-        .render(scope=scope, sections=sections, zooms=zooms, assets=assets, runtime=runtime, report=kind)
-    )
-
-
-def backtest_page(monitor: Monitor, span: tuple[int, int], model_version: str | None) -> str:
-    replayed = monitor.history.hours()
-    names = [name for name in [*model_names(monitor, span[1] * HOUR), *replayed] if name in replayed]
-    if model_version and model_version not in names:
-        raise CalmonError(
-            f"the logs have no model version {model_version!r}; they have {', '.join(list(replayed)[:20])}"
-        )
-    return report_page(monitor, span[1] * HOUR, model_version or names[0], span, {}, "Backtest")

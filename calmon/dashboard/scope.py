@@ -1,8 +1,10 @@
 """What a view is about: a model version, a range, and perhaps a segment. All of it lives in the URL."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 from urllib.parse import urlencode
 
 from calmon.calibration.cells import Cells
@@ -14,12 +16,36 @@ from calmon.jobs.monitor import Monitor
 from calmon.schemas.alerts import Alert
 from calmon.schemas.times import HOUR, hour_after, hours_between
 
+# In hours. A range is cut to the stored requests, so "all" need only be longer than any history.
 RANGES = {"24h": 24, "3d": 72, "7d": 168, "30d": 720, "all": 10**6}
 DEFAULT_RANGE = "7d"
+# The parts of a query, besides the model version, that links carry from one view to the next.
+_KEPT_IN_LINKS = ("range", "from", "to", "field", "value")
+# Where `ece_high` is turned off, its default limit is still the one to draw and to judge by.
+_DEFAULT_ECE_LIMIT = 0.05
+# Each event is a mark on the charts, so a long range shows only the latest.
+_MOST_EVENTS = 300
+
+
+class Swap(NamedTuple):
+    """A change of the active calibrator, from the version `old` to the version `new`."""
+
+    old: str
+    new: str
+    time: float
+
+
+class Serving(NamedTuple):
+    """The calibrator that routers use, and the filter for its traffic. With no baseline it has no version."""
+
+    version: str | None
+    traffic: CalibratorFilter
 
 
 @dataclass(frozen=True)
 class Scope:
+    """The subject of one view: the model version `name`, from the hour `start` up to the hour `end`."""
+
     monitor: Monitor
     now: float
     name: str
@@ -30,64 +56,110 @@ class Scope:
 
     @classmethod
     def of(cls, monitor: Monitor, now: float, query: Mapping[str, str], names: Sequence[str]) -> "Scope":
-        """`names` are the model versions, the default one first. A range ends at the newest request."""
-        name, chosen = query.get("model") or next(iter(names), ""), query.get("range", DEFAULT_RANGE)
+        """The scope that a URL's query asks for. `names` are the model versions, the default one first."""
+        name = query.get("model") or next(iter(names), "")
         span = monitor.history.span(name)
         if name and not span and name not in names:
             raise NotFoundError(f"there is no model version {name!r}")
-        if chosen not in RANGES:
-            raise CalmonError(f"the range must be one of {', '.join(RANGES)}")
-        first, last = span or (hour_after(now), hour_after(now))
-        start, end = hours_between(query.get("from"), query.get("to"))
-        end = max(min(last if end is None else end, last), first)
-        start = min(max(end - RANGES[chosen] if start is None else start, first), end)
-        kept = {key: query[key] for key in ("range", "from", "to", "field", "value") if query.get(key)}
+        start, end = _range_within(span or (hour_after(now), hour_after(now)), query)
+        kept = {key: query[key] for key in _KEPT_IN_LINKS if query.get(key)}
         segment = (query["field"], query["value"]) if query.get("field") and query.get("value") else WHOLE
         return cls(monitor, now, name, start, end, {"model": name} | kept, segment)
 
     def within(self, segment: Slice) -> "Scope":
+        """The same model version and range, narrowed to one segment."""
         return replace(self, segment=segment)
 
     def link(self, path: str, **changes: str | None) -> str:
-        return f"{path}?{urlencode({key: value for key, value in {**self.query, **changes}.items() if value})}"
+        """A URL that keeps this scope, but for `changes`. A change to None drops that part."""
+        query = {key: value for key, value in {**self.query, **changes}.items() if value}
+        return f"{path}?{urlencode(query)}"
 
     @property
     def model(self) -> ModelVersion | None:
+        """The model version's calibrators and references, if it has a baseline."""
         return self.monitor.catalog.versions.get(self.name)
 
     @property
     def binary(self) -> bool:
+        """Whether the model is known to have two classes."""
         return bool(self.model and self.model.binary)
+
+    @property
+    def hours(self) -> int:
+        """The length of the range. It is 0 where there are no requests."""
+        return self.end - self.start
+
+    def start_of_last(self, hours: int) -> int:
+        """Where the range's last `hours` begin, or the range itself if it is shorter."""
+        return max(self.end - hours, self.start)
 
     @cached_property
     def ece_limit(self) -> float:
-        return next((rule.limit for rule in self.monitor.evaluator.rules if rule.name == "ece_high"), 0.05)
+        """The ECE over which `ece_high` fires."""
+        limits = (rule.limit for rule in self.monitor.evaluator.rules if rule.name == "ece_high")
+        return next(limits, _DEFAULT_ECE_LIMIT)
 
     def cells(self, edges: Sequence[int], served: CalibratorFilter = ALL_TRAFFIC) -> Cells:
         """The segment's cells for each period."""
         field, value = self.segment
         return self.monitor.history.cube(self.name, [field], edges, served, only=value).pick([self.segment])[:, 0]
 
+    def concerns(self, alert: Alert) -> bool:
+        """Whether an alert belongs in this segment's view. Those of the whole model belong in every one."""
+        return self.segment == WHOLE or not alert.segment or self.segment in alert.segment.items()
+
     @cached_property
     def alerts(self) -> list[Alert]:
-        """The current ones of this model version and of the monitor itself, pages first."""
+        """The current alerts of this model version and of the monitor itself, firing pages first."""
         mine = [alert for alert in self.monitor.alert_store.alerts.values() if alert.model_version in (self.name, "")]
         return sorted(mine, key=lambda alert: (alert.state != "firing", alert.severity, alert.since))
 
     @cached_property
     def latest(self) -> bool:
         """Whether the range reaches the newest request."""
-        return self.end >= (self.monitor.history.span(self.name) or (0, 0))[1]
+        _, last = self.monitor.history.span(self.name) or (0, 0)
+        return self.end >= last
 
     @cached_property
     def events(self) -> list[Alert]:
-        return self.monitor.alert_store.events(
-            300, self.name, self.start * HOUR, float("inf") if self.latest else self.end * HOUR
-        )
+        """The range's firings, resolutions and notices, oldest first. The latest range also has those since."""
+        until = math.inf if self.latest else self.end * HOUR
+        return self.monitor.alert_store.events(_MOST_EVENTS, self.name, self.start * HOUR, until)
 
     @cached_property
-    def swap(self) -> tuple[str, str, float] | None:
-        """The last swap that the range has traffic after: the old version, the new one, and its time."""
+    def swap(self) -> Swap | None:
+        """The last swap before the end of the range."""
         steps = self.model.state.activations if self.model else ()
-        turns = [i for i, step in enumerate(steps) if i and step.time < self.end * HOUR]
-        return (steps[turns[-1] - 1].version, steps[turns[-1]].version, steps[turns[-1]].time) if turns else None
+        for i in reversed(range(1, len(steps))):
+            if steps[i].time < self.end * HOUR:
+                return Swap(old=steps[i - 1].version, new=steps[i].version, time=steps[i].time)
+        return None
+
+    @cached_property
+    def serving(self) -> Serving:
+        """The calibrator in force at the end of the range, if it has traffic there; else the one before it."""
+        model = self.model
+        if not model:
+            return Serving(None, ALL_TRAFFIC)
+        if not self.swap:
+            return Serving(model.state.activations[0].version, ALL_TRAFFIC)
+        adopted = self.cells([self.start, self.end], model.served_by(self.swap.new)).requests.any()
+        version = self.swap.new if adopted else self.swap.old
+        return Serving(version, model.served_by(version))
+
+
+def _range_within(span: tuple[int, int], query: Mapping[str, str]) -> tuple[int, int]:
+    """The hours that a query asks for, cut to `span`. By default they end where it does."""
+    chosen = query.get("range", DEFAULT_RANGE)
+    if chosen not in RANGES:
+        raise CalmonError(f"the range must be one of {', '.join(RANGES)}")
+    first, last = span
+    start, end = hours_between(query.get("from"), query.get("to"))
+    if end is None:
+        end = last
+    end = max(min(end, last), first)
+    if start is None:
+        start = end - RANGES[chosen]
+    start = min(max(start, first), end)
+    return start, end
