@@ -11,6 +11,7 @@ from calmon.calibration.cells import Cells
 from calmon.data.catalog import CalibratorFilter, ModelVersion
 from calmon.data.cube import WHOLE, Slice
 from calmon.data.history import ALL_TRAFFIC
+from calmon.data.serving import serving_calibrator
 from calmon.errors import CalmonError, NotFoundError
 from calmon.jobs.monitor import Monitor
 from calmon.schemas.alerts import Alert
@@ -138,14 +139,12 @@ class Scope:
 
     @cached_property
     def serving(self) -> Serving:
-        """The calibrator in force at the end of the range, if it has traffic there; else the one before it."""
+        """The calibrator that routers were using at the end of the range, as the rules would judge it."""
         model = self.model
         if not model:
             return Serving(None, ALL_TRAFFIC)
-        if not self.swap:
-            return Serving(model.state.activations[0].version, ALL_TRAFFIC)
-        adopted = self.cells([self.start, self.end], model.served_by(self.swap.new)).requests.any()
-        version = self.swap.new if adopted else self.swap.old
+        intended = self.swap.new if self.swap else model.state.activations[0].version
+        version = serving_calibrator(model, self.monitor.history.timeline(self.start, self.end), intended)
         return Serving(version, model.served_by(version))
 
 
