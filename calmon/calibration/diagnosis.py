@@ -5,9 +5,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from calmon.calibration.assess import Assessment
-from calmon.calibration.evidence import sigmas_for
+from calmon.calibration.evidence import Gaps, sigmas_for
 from calmon.calibration.fitting import SEGMENT_METHOD, cross_predict, methods_for
 from calmon.calibration.sample import NO_VALUE, Categories
+from calmon.calibration.scores import Array
 
 _SIGMAS = 2.5
 _MOST_VALUES = 500_000  # of logits, in the trial fits
@@ -25,10 +26,19 @@ def segment_diagnosis(field: str, values: list[str]) -> Diagnosis:
     return Diagnosis("segment", text, SEGMENT_METHOD + field)
 
 
+def miscalibrated(gaps: Gaps, threshold: float) -> Array:
+    """For each group in `gaps`, whether its ECE is over `threshold`, and over half of it beyond sampling noise.
+
+    The evidence that it takes rises with the number of groups.
+    """
+    sigmas = sigmas_for(_SIGMAS, len(gaps.debiased))
+    return (gaps.debiased > threshold) & (gaps.at_least(sigmas) > threshold / 2)
+
+
 def weak_groups(assessed: Assessment, groups: Categories, threshold: float) -> list[str]:
-    """The groups whose ECE is over `threshold` and that are miscalibrated beyond sampling noise, worst first."""
+    """The names of the groups that are `miscalibrated`, worst first."""
     gaps = assessed.by(groups).gaps
-    weak = (gaps.debiased > threshold) & (gaps.at_least(sigmas_for(_SIGMAS, len(groups.names))) > threshold / 2)
+    weak = miscalibrated(gaps, threshold)
     return [groups.names[i] for i in np.argsort(-gaps.total) if weak[i] and groups.names[i] != NO_VALUE]
 
 

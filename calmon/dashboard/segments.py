@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from calmon.calibration.diagnosis import miscalibrated
 from calmon.calibration.estimates import Estimate
-from calmon.calibration.evidence import sigmas_for
 from calmon.calibration.sample import NO_VALUE
 from calmon.calibration.scores import Array, ratio
 from calmon.dashboard.listings import ROWS_SHOWN
@@ -100,7 +100,7 @@ def _states(scope: Scope, slices: list[Slice], estimate: Estimate, enough: Array
     firing = _firing_slices(scope)
     tests = {
         "firing": np.array([each in firing for each in slices]),
-        "miscalibrated": enough & (gaps.debiased > limit) & (gaps.at_least(sigmas_for(2, len(slices))) > limit / 2),
+        "miscalibrated": enough & miscalibrated(gaps, limit),
         "healthy": enough & (gaps.debiased + _HEALTHY_SIGMAS * gaps.sd < limit),
         "borderline": enough & (gaps.sd < _BORDERLINE_NOISE * limit),
     }
