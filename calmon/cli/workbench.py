@@ -15,7 +15,7 @@ from calmon.cli.state_client import StateClient
 from calmon.disk import write_atomically
 from calmon.monitor.reading.validation import read_sample
 from calmon.monitor.reference import reference_of
-from calmon.reports.export import unpack_sample
+from calmon.reports.samples import unpack_sample
 from calmon.schemas.artifact import Artifact, Calibrator, Policy, Temperature, dump_artifact, load_artifact
 
 

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from calmon.monitor.kafka.client import publish
 from calmon.monitor.pipeline import Pipeline
-from calmon.reports.ranges import hourly
+from calmon.reports.hourly import hourly_records
 from calmon.schemas.config import Kafka
 from calmon.schemas.times import HOUR, hour_of, iso
 
@@ -24,10 +24,12 @@ def publish_hours(pipeline: Pipeline, settings: Kafka, now: float) -> None:
     wanted = {(model, iso(hour * HOUR)) for model, hour, _ in changed}
     records = [
         r
-        for r in hourly(pipeline, None, changed[0][1], changed[-1][1] + 1)
-        if (r["model_version"], r["window_start"]) in wanted
+        for r in hourly_records(
+            pipeline.history, pipeline.catalog, pipeline.database, None, changed[0][1], changed[-1][1] + 1
+        )
+        if (r.model_version, r.window_start) in wanted
     ]
-    publish(settings, settings.hourly_topic, [(f"{r['model_version']}/{r['window_start']}", r) for r in records])
+    publish(settings, settings.hourly_topic, [(f"{r.model_version}/{r.window_start}", r) for r in records])
     sent = pa.table(list(zip(*changed, strict=True)), ["model", "hour", "fingerprint"])
     with pipeline.database.write() as transaction:
         transaction.run(

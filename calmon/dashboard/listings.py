@@ -9,7 +9,9 @@ from calmon.data.cube import OUTSIDE
 from calmon.data.history import Unmatched
 from calmon.jobs.status import status_of
 from calmon.reports.calibrators import calibrator_rows
-from calmon.reports.ranges import metrics
+from calmon.reports.ranges import range_reports
+from calmon.schemas.figures import LabelSourceRecord
+from calmon.schemas.responses import ListedCalibrator
 from calmon.schemas.runs import Run
 
 # A table stays short enough to read through. The CLI lists every row.
@@ -22,7 +24,7 @@ _DATED_AHEAD_SECONDS = 1e6
 class CalibratorsPage:
     """What calibrators.html shows, newest first."""
 
-    calibrators: list[dict[str, Any]]
+    calibrators: list[ListedCalibrator]
     runs: list[Run]
 
 
@@ -33,7 +35,7 @@ class HealthPage:
     status: dict[str, Any]
     outside: dict[str, int]
     """The labels outside the class list, counted by name."""
-    sources: list[dict[str, Any]]
+    sources: list[LabelSourceRecord]
     ids: Unmatched | None
     """Examples of label ids and request ids, where some labels match no request."""
 
@@ -58,14 +60,18 @@ def health_view(scope: Scope) -> HealthPage:
     status = status_of(monitor, scope.now)
     sources = []
     if scope.hours > 0:
-        sources = list(metrics(monitor.pipeline, monitor.config, scope.name, scope.start, scope.end, "label_source"))
+        pipeline = monitor.pipeline
+        reports = range_reports(
+            pipeline.history, pipeline.catalog, pipeline.settings, scope.name, scope.start, scope.end
+        )
+        sources = [source for report in reports for source in report.label_sources()]
     ids = None
     if status["labels"]["unmatched"]:
         ids = monitor.history.unmatched(0, scope.now + _DATED_AHEAD_SECONDS)
     return HealthPage(
         status=status,
         outside=monitor.history.counts(scope.name, OUTSIDE, scope.start, scope.end),
-        sources=sorted(sources, key=lambda row: -row["labels"])[:ROWS_SHOWN],
+        sources=sorted(sources, key=lambda row: -row.labels)[:ROWS_SHOWN],
         ids=ids,
     )
 

@@ -9,7 +9,7 @@ from calmon.dashboard.scope import Scope
 from calmon.data.catalog import Activation
 from calmon.data.cube import WHOLE
 from calmon.reports.figures import figures, records
-from calmon.reports.ranges import series
+from calmon.reports.hourly import series
 from calmon.schemas.alerts import Alert
 from calmon.schemas.runs import Run
 from calmon.schemas.times import HOUR, iso
@@ -95,7 +95,7 @@ def _trends(scope: Scope) -> Trends:
     step = _hours_per_point(scope.hours, periods.labels.sum())
     edges = sorted(range(scope.end, scope.start - step, -step))  # counted from the end, so the newest point is whole
     if scope.segment == WHOLE:
-        columns = series(scope.monitor.pipeline, scope.name, edges)
+        columns = series(scope.monitor.pipeline.history, scope.monitor.catalog, scope.name, edges)
     else:
         columns = figures(scope.cells(edges))
     midpoints = [iso((edge + step / 2) * HOUR) for edge in edges[:-1]]

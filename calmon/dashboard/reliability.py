@@ -26,6 +26,7 @@ from calmon.dashboard.charts import (
 from calmon.dashboard.scope import Scope
 from calmon.data.cube import MARGIN, STEP, WHOLE
 from calmon.reports.figures import histograms, reliability, unlabelled_strata
+from calmon.schemas.figures import ReliabilityBin
 from calmon.schemas.times import hour_after
 
 # By default a swap is decided on the two days before it, so they show what it was meant to repair.
@@ -39,24 +40,12 @@ _POINT_SIZE = 6
 _POINT_GROWTH = 10
 
 
-class Bin(NamedTuple):
-    """One bin of confidence, or of a binary model's score. A figure that is unknown is None."""
-
-    bin_start: float
-    bin_end: float
-    requests: int
-    labels: int
-    predicted: float | None
-    observed: float | None
-    observed_interval: list[float] | None
-
-
 class BinTable(NamedTuple):
     """One curve of the diagram, as a table of the bins that have requests."""
 
     name: str
     ece: float
-    bins: list[Bin]
+    bins: list[ReliabilityBin]
     expected: bool
     """Whether it is a forecast from the refit's labels, whose request counts stand for no traffic served."""
 
@@ -131,7 +120,7 @@ def _curves(scope: Scope) -> list[_Curve]:
 
 
 def _table(curve: _Curve, binary: bool) -> BinTable:
-    bins = [Bin(**row) for row in reliability(curve.cells, binary) if row["requests"]]
+    bins = [row for row in reliability(curve.cells, binary) if row.requests]
     return BinTable(curve.name, float(Estimate(curve.cells).ece), bins, curve.expected)
 
 

@@ -16,7 +16,7 @@ from calmon.jobs.monitor import Monitor
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.parser import Parser
 from calmon.reports.figures import records
-from calmon.reports.ranges import series
+from calmon.reports.hourly import series
 from calmon.schemas.times import HOUR, hour_of, iso
 
 DRIFT = 1.6
@@ -71,5 +71,5 @@ def phases_of(monitor: Monitor) -> list[dict[str, Any]]:
     edges = sorted(
         [span[0], span[0] + HEALTHY_HOURS, hour_of(last.time) if last.kind == "promotion" else span[1], span[1]]
     )
-    rows = records(series(monitor.pipeline, MODEL, edges))
+    rows = records(series(monitor.history, monitor.catalog, MODEL, edges))
     return [{"phase": phase} | row for phase, row in zip(("healthy", "drifted", "after the swap"), rows, strict=True)]

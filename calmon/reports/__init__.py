@@ -1,1 +1,1 @@
-"""Figures for people and programs: hourly records, ranges, exports and the monitor's own status."""
+"""Figures for people and programs: hourly records, ranges, calibrator listings and exports."""

@@ -14,15 +14,25 @@ from calmon.calibration.thresholds import GRID, Curve
 from calmon.data.catalog import Reference
 from calmon.data.cube import MARGIN, STEP, Cube
 from calmon.schemas.config import CLASS_FIELD
+from calmon.schemas.figures import ReliabilityBin
 from calmon.schemas.records import AUTO_ROUTE, CLARIFY, DECISIONS, FALLBACK
 
 INTERVAL = "_interval"
-_BIN_OF_STEP = np.eye(BINS)[(GRID * BINS + 1e-9).astype(int)]
+"""Ends the name of the column that holds a figure's interval."""
+# Keeps a threshold that lies on a bin's lower edge from being rounded into the bin below.
+_EDGE_TOLERANCE = 1e-9
+_BIN_OF_STEP = np.eye(BINS)[(GRID * BINS + _EDGE_TOLERANCE).astype(int)]
+# A training prior is exact, so it stands as a count so large that smoothing and sampling noise vanish.
+_PRIOR_COUNT = 1e12
 
 
 def figures(cells: Cells, top_label: Cells | None = None, sigmas: float = Z95) -> dict[str, Array]:
-    """Arrays over the leading axes. A binary model passes its cells by top confidence as `top_label`."""
-    estimate, routed = Estimate(cells), Estimate(cells.only(of_decision(AUTO_ROUTE)))
+    """Compute the columns of `Figures`, as arrays over the leading axes of `cells`.
+
+    A binary model passes its cells by top confidence as `top_label`.
+    """
+    estimate = Estimate(cells)
+    routed = Estimate(cells.only(of_decision(AUTO_ROUTE)))
     requests = estimate.requests
 
     def share(decision: int) -> Array:
@@ -55,7 +65,7 @@ def figures(cells: Cells, top_label: Cells | None = None, sigmas: float = Z95) -
 
 
 def histograms(cube: Cube) -> dict[str, Array]:
-    """Counts by period and bin."""
+    """Count the requests by period and by bin of confidence and of margin."""
     return {
         "confidence": cube.field(STEP, range(len(GRID))).requests.sum(-1) @ _BIN_OF_STEP,
         "margin": cube.field(MARGIN, range(BINS)).requests.sum(-1),
@@ -65,62 +75,77 @@ def histograms(cube: Cube) -> dict[str, Array]:
 def class_counts(
     cube: Cube, classes: Sequence[str], prior: Mapping[str, float], reference: Reference
 ) -> tuple[Array, Array, Array]:
-    """Predictions by period and class; the baseline's, or the training prior as a huge count; which are classes."""
+    """Count the predictions of each name that was predicted or is a class.
+
+    Returns the counts by period, the counts that the baseline or the training prior expects, and which names are
+    classes.
+    """
     names = [*classes, *sorted(set(cube.values(CLASS_FIELD)) - {*classes, NO_VALUE})]
     expected = reference.cube.field(CLASS_FIELD, names).requests.sum(-1)[0]
     if prior:
-        expected = np.array([prior.get(name, 0) for name in names]) / sum(prior.values()) * 1e12
-    return cube.field(CLASS_FIELD, names).requests.sum(-1), expected, np.arange(len(names)) < len(classes)
+        expected = np.array([prior.get(name, 0) for name in names]) / sum(prior.values()) * _PRIOR_COUNT
+    seen = cube.field(CLASS_FIELD, names).requests.sum(-1)
+    is_class = np.arange(len(names)) < len(classes)
+    return seen, expected, is_class
 
 
 def shift_figures(
     cube: Cube, classes: Sequence[str], prior: Mapping[str, float], reference: Reference | None
 ) -> dict[str, Array]:
-    """The label-free distributions of the whole model, and their distance from the baseline's."""
-    counts, unknown = histograms(cube), np.full(cube.cells.data.shape[1], np.nan)
+    """Compute the label-free distributions of the whole model, and their distance from the baseline's."""
+    counts = histograms(cube)
     result = {f"{name}_histogram": values.round().astype(int) for name, values in counts.items()}
     if reference is None:
+        periods = cube.cells.data.shape[1]
+        unknown = np.full(periods, np.nan)
         return {"kl_divergence_vs_train": unknown, "confidence_kl": unknown, "margin_kl": unknown} | result
     seen, expected, known = class_counts(cube, classes, prior, reference)
     kls = {f"{name}_kl": kl_divergence(counts[name], values[0]) for name, values in histograms(reference.cube).items()}
     return {"kl_divergence_vs_train": kl_divergence(seen, expected, known=known)} | kls | result
 
 
-def reliability(cells: Cells, binary: bool) -> list[dict[str, Any]]:
-    """The bins of one window: of top confidence and accuracy, or of a binary model's score and positive rate."""
-    by_stratum = Estimate(
-        Cells(cells.data[:, None] * (np.arange(cells.data.shape[-1]) % BINS == np.arange(BINS)[:, None]))
-    )
+def reliability(cells: Cells, binary: bool) -> list[ReliabilityBin]:
+    """Compute the bins of one window's reliability diagram."""
+    bin_of_cell = np.arange(cells.data.shape[-1]) % BINS
+    cells_of_bin = bin_of_cell == np.arange(BINS)[:, None]
+    by_bin = Estimate(Cells(cells.data[:, None] * cells_of_bin))
+    # Under a score of 0.5 a binary model predicts the negative class, so its confidence is one minus the score.
     flipped = binary & (np.arange(BINS) < BINS // 2)
-    interval = by_stratum.accuracy_interval()
+    interval = by_bin.accuracy_interval()
     columns = {
         "bin_start": np.arange(BINS) / BINS,
         "bin_end": np.arange(1, BINS + 1) / BINS,
-        "requests": by_stratum.requests.round().astype(int),
-        "labels": by_stratum.labels.round().astype(int),
-        "predicted": np.where(flipped, 1 - by_stratum.confidence, by_stratum.confidence),
-        "observed": np.where(flipped, 1 - by_stratum.accuracy, by_stratum.accuracy),
+        "requests": by_bin.requests.round().astype(int),
+        "labels": by_bin.labels.round().astype(int),
+        "predicted": np.where(flipped, 1 - by_bin.confidence, by_bin.confidence),
+        "observed": np.where(flipped, 1 - by_bin.accuracy, by_bin.accuracy),
         "observed_interval": np.where(flipped[:, None], 1 - interval[:, ::-1], interval),
     }
-    return list(records(columns))
+    return [ReliabilityBin(**row) for row in records(columns)]
 
 
 def unlabelled_strata(cells: Cells) -> list[str]:
-    blind = np.flatnonzero((cells.requests > 0) & (cells.labels == 0)).tolist()
-    return [f"{DECISIONS[cell // BINS]} {cell % BINS / BINS:.1f}-{(cell % BINS + 1) / BINS:.1f}" for cell in blind]
+    """Name the strata that have requests but no label, like `auto_route 0.9-1.0`."""
+    names = []
+    for cell in np.flatnonzero((cells.requests > 0) & (cells.labels == 0)).tolist():
+        decision, confidence_bin = divmod(cell, BINS)
+        names.append(f"{DECISIONS[decision]} {confidence_bin / BINS:.1f}-{(confidence_bin + 1) / BINS:.1f}")
+    return names
 
 
 def risk_curve(cube: Cube) -> Curve:
-    """Of the first period, were the threshold on confidence the only test."""
-    steps, weights = cube.field(STEP, range(len(GRID)))[0], cube.overall[0].weights
-    traffic, wrong = steps.requests.sum(-1), steps.labels - steps.correct
+    """Compute the first period's coverage and risk at each threshold, were confidence the only test."""
+    steps = cube.field(STEP, range(len(GRID)))[0]
+    weights = cube.overall[0].weights
+    traffic = steps.requests.sum(-1)
+    wrong = steps.labels - steps.correct
     return Curve.of(traffic, traffic.sum(), steps.labels @ weights, steps.labels @ weights**2, wrong @ weights)
 
 
 def records(columns: Mapping[str, Array]) -> Iterator[dict[str, Any]]:
-    """One dict for each index of the first axis, with None for what is unknown."""
+    """Turn columns into one dict for each index of their first axis, with None for what is unknown."""
     plain = {}
     for name, values in columns.items():
         unknown = np.isnan(values if values.ndim == 1 else values.sum(1)).tolist()
-        plain[name] = [None if gone else value for gone, value in zip(unknown, values.tolist(), strict=True)]
+        plain[name] = [None if missing else value for missing, value in zip(unknown, values.tolist(), strict=True)]
     return (dict(zip(plain, row, strict=True)) for row in zip(*plain.values(), strict=True))

@@ -22,6 +22,7 @@ from calmon.daemon.daemon import Daemon
 from calmon.daemon.posts import TooLargeError, body_chunk
 from calmon.errors import CalmonError, NotFoundError, UnavailableError
 from calmon.schemas import limits
+from calmon.schemas.responses import Liveness, Readiness
 from calmon.web.access import Guard
 from calmon.web.exporter import registry_for
 from calmon.web.openapi import description
@@ -97,7 +98,7 @@ class Api:
         return Response(content, 200, headers, "application/json")
 
     async def _healthz(self, request: Request) -> Response:
-        return json_response({"alive": True})
+        return json_response(Liveness(alive=True))
 
     async def _readyz(self, request: Request) -> Response:
         """Anyone may ask, so the causes are given only to those who may read."""
@@ -106,7 +107,7 @@ class Api:
             self._guard.check(request, "read")
         except HTTPException:
             problems = dict.fromkeys(problems, "failing")
-        return json_response({"ready": not problems, "problems": problems}, 503 if problems else 200)
+        return json_response(Readiness(not problems, problems), 503 if problems else 200)
 
     async def _scrape(self, request: Request) -> Response:
         return Response(await run_in_threadpool(generate_latest, self._metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -6,14 +6,13 @@ import tomllib
 import msgspec
 import numpy as np
 
-from calmon.app.operations import OPERATIONS
+from calmon.app.operations import OPERATIONS, figures
 from calmon.app.service import Service
 from calmon.backtest.backtest import Backtest
 from calmon.calibration.sample import Sample
 from calmon.jobs.baseline import baseline_of
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.parser import Parser
-from calmon.reports import ranges as reports
 from calmon.schemas.config import Config
 from calmon.schemas.times import parse_time
 from calmon.storage.folder import StateFolder
@@ -96,13 +95,14 @@ class Rig:
         return end
 
     def call(self, method, path, now=LATER, /, **given):
-        return OPERATIONS[method, path](self.service, now, given)
+        """Run an operation, and give its result as plain dicts and lists."""
+        return msgspec.to_builtins(OPERATIONS[method, path](self.service, now, given))
 
     def hourly(self):
-        return reports.hourly(self.pipeline)
+        return msgspec.to_builtins(figures.hourly(self.service, LATER))
 
     def metrics(self, by=None):
-        return list(reports.metrics(self.pipeline, self.config, by=by))
+        return msgspec.to_builtins(figures.metrics(self.service, LATER, by=by))
 
     def firing(self):
         return {alert.rule for alert in self.service.alert_store.alerts.values() if alert.state == "firing"}

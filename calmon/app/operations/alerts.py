@@ -1,7 +1,5 @@
 """Alerts and silences."""
 
-from typing import Any
-
 import msgspec
 
 from calmon.alerts.rules.table import NOTICES
@@ -10,19 +8,22 @@ from calmon.app.service import Service
 from calmon.errors import CalmonError, NotFoundError
 from calmon.schemas.alerts import Alert, Matcher, Silence
 from calmon.schemas.config import CLASS_FIELD
+from calmon.schemas.responses import ListedAlert
 from calmon.schemas.times import iso, parse_duration
 
-_ORDER = ("firing", "pending", "resolved", "too_little_data", "ok")
+_NOTABLE_STATES = ("firing", "pending", "resolved")
+_STATE_ORDER = (*_NOTABLE_STATES, "too_little_data", "ok")
+_TEST_ALERT_SECONDS = 60
 
 
 @operation("GET", "/v1/alerts")
-def alerts(service: Service, now: float, everything: bool = False) -> list[dict[str, Any]]:
+def alerts(service: Service, now: float, everything: bool = False) -> list[ListedAlert]:
     """What is firing, pending or lately resolved; with `everything`, the state of each rule."""
     alert_store = service.alert_store
-    shown = [alert for alert in alert_store.alerts.values() if everything or alert.state in _ORDER[:3]]
-    shown.sort(key=lambda alert: (_ORDER.index(alert.state), alert.severity, alert.since))
+    shown = [alert for alert in alert_store.alerts.values() if everything or alert.state in _NOTABLE_STATES]
+    shown.sort(key=lambda alert: (_STATE_ORDER.index(alert.state), alert.severity, alert.since))
     return [
-        {"key": alert.key} | msgspec.to_builtins(alert) | {"silenced": alert_store.silenced(alert, now)}
+        ListedAlert(alert.key, silenced=alert_store.silenced(alert, now), **msgspec.structs.asdict(alert))
         for alert in shown
     ]
 
@@ -48,12 +49,13 @@ def silences(service: Service, now: float) -> list[Silence]:
 @operation("POST", "/v1/silences")
 def add_silence(service: Service, now: float, duration: str, match: Matcher, comment: str = "") -> Silence:
     """Hold back notifications for the matching alerts, for a `duration` such as `12h`."""
-    for name in set(match.rules) - {*(rule.name for rule in service.evaluator.rules), *NOTICES}:
-        raise CalmonError(f"there is no rule named {name!r}")
-    for name in match.segment.keys() - {*service.config.slicings, CLASS_FIELD}:
-        raise CalmonError(f"there is no segment field {name!r}")
+    known_rules = {rule.name for rule in service.evaluator.rules} | set(NOTICES)
+    if unknown := set(match.rules) - known_rules:
+        raise CalmonError(f"there is no rule named {min(unknown)!r}")
+    if unknown := match.segment.keys() - {*service.config.slicings, CLASS_FIELD}:
+        raise CalmonError(f"there is no segment field {min(unknown)!r}")
     if "*" not in match.model_version:
-        service.model_name(match.model_version)
+        service.model_name(match.model_version)  # raises for an unknown one
     return service.alert_store.add_silence(match, parse_duration(duration), comment, now)
 
 
@@ -79,5 +81,6 @@ def test_receiver(service: Service, now: float, name: str) -> None:
         fired_at=iso(now),
         summary="A test from calmon. Nothing is wrong.",
     )
-    for message in (alert, msgspec.structs.replace(alert, state="resolved", since=iso(now + 60))):
+    resolution = msgspec.structs.replace(alert, state="resolved", since=iso(now + _TEST_ALERT_SECONDS))
+    for message in (alert, resolution):
         send(config.receivers[name], [message], config.kafka, now)

@@ -1,0 +1,62 @@
+"""Figures and reports."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from calmon.app.operations.operation import Time, operation
+from calmon.app.service import Service
+from calmon.jobs.status import status_of
+from calmon.reports.hourly import hourly_records
+from calmon.reports.ranges import LABEL_SOURCE_FIELD, check_grouping, range_reports, with_named_column
+from calmon.schemas.figures import HourlyRecord, LabelSourceRecord, RangeRecord, SegmentRecord
+from calmon.schemas.times import hours_between
+
+_DEFAULT_REPORT_HOURS = 30 * 24
+
+
+@operation("GET", "/v1/hourly")
+def hourly(
+    service: Service, now: float, model_version: str | None = None, start: Time = None, end: Time = None
+) -> list[HourlyRecord]:
+    """One record for each UTC hour and model version that has requests."""
+    name = model_version and service.model_name(model_version)
+    return hourly_records(service.pipeline.history, service.catalog, service.database, name, *hours_between(start, end))
+
+
+@operation("GET", "/v1/metrics", results=[list[RangeRecord], list[SegmentRecord], list[LabelSourceRecord]])
+def metrics(
+    service: Service,
+    now: float,
+    model_version: str | None = None,
+    start: Time = None,
+    end: Time = None,
+    by: str | None = None,
+) -> Sequence[RangeRecord | LabelSourceRecord | dict[str, Any]]:
+    """The hourly figures and more over a range, for each model version or each value of `by`."""
+    name = model_version and service.model_name(model_version)
+    pipeline = service.pipeline
+    reports = range_reports(pipeline.history, pipeline.catalog, pipeline.settings, name, *hours_between(start, end))
+    if not by:
+        return [report.overall(service.config, service.database) for report in reports]
+    if by == LABEL_SOURCE_FIELD:
+        return [record for report in reports for record in report.label_sources()]
+    check_grouping(service.database, service.config, by)
+    return [with_named_column(record) for report in reports for record in report.segments(by)]
+
+
+@operation("GET", "/v1/status")
+def status(service: Service, now: float) -> dict[str, Any]:
+    """Model versions, record counts, lag, the outbox, and whatever is failing."""
+    return status_of(service, now) | service.runtime()
+
+
+@operation("GET", "/local/report")
+def report(
+    service: Service, now: float, model_version: str | None = None, start: Time = None, end: Time = None
+) -> bytes:
+    """The dashboard's views of a range, as one HTML file."""
+    from calmon.dashboard.pages import report_page
+
+    name = service.model_name(model_version)
+    edges = service.window(name, start, end, _DEFAULT_REPORT_HOURS)
+    return report_page(service, now, name, edges, service.runtime()).encode()

@@ -1,0 +1,36 @@
+"""The config and backups."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from calmon.app.operations.operation import operation
+from calmon.app.service import Service
+from calmon.schemas.responses import Reloaded
+
+
+@operation("POST", "/v1/reload")
+def reload(service: Service, now: float) -> Reloaded:
+    """Read the config file again. If it is faulty, the old one stays in force."""
+    service.reload()
+    return Reloaded(rules=len(service.evaluator.rules))
+
+
+@operation("GET", "/local/setup")
+def setup(service: Service, now: float) -> dict[str, Any]:
+    """What a command needs to parse and to backtest as the daemon would."""
+    config = msgspec.structs.replace(service.config, receivers={}, routes=[])
+    ((stored,),) = service.database.rows("SELECT count(*) FROM requests")
+    return {
+        "stored": stored,
+        "config": config,
+        "settings": service.pipeline.settings,
+        "models": service.catalog.versions,
+    }
+
+
+@operation("POST", "/local/backup")
+def backup(service: Service, now: float, path: str) -> None:
+    """Write a consistent copy of the database to a path on the daemon's machine."""
+    service.database.backup(Path(path))

@@ -1,0 +1,78 @@
+"""The hourly records, and a model version's figures over any row of periods."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from calmon.calibration.metrics import ece_kind
+from calmon.calibration.scores import Array
+from calmon.data.catalog import Catalog
+from calmon.data.cube import MARGIN, OVERALL, STEP, TOP_LABEL
+from calmon.data.history import History
+from calmon.monitor.queries import StoredHistory
+from calmon.reports.figures import figures, records, shift_figures
+from calmon.schemas.config import CLASS_FIELD
+from calmon.schemas.figures import HourlyRecord
+from calmon.schemas.times import HOUR, iso
+from calmon.storage.alerts import firing_spans
+from calmon.storage.session import Reader
+
+# A cube has a column for every hour, so reading a long history in pieces bounds the memory that it takes.
+_HOURS_AT_ONCE = 14 * 24
+
+
+def hourly_records(
+    history: StoredHistory,
+    catalog: Catalog,
+    alert_log: Reader,
+    model_version: str | None = None,
+    start: int | None = None,
+    end: int | None = None,
+) -> list[HourlyRecord]:
+    """Make one record for each hour and model version with requests, oldest first. `start` and `end` are hours."""
+    result: list[HourlyRecord] = []
+    for name, all_hours in history.hours(model_version).items():
+        hours = [hour for hour in all_hours if (start is None or hour >= start) and (end is None or hour < end)]
+        result += _records_of(history, catalog, name, hours, firing_spans(alert_log, name))
+    return sorted(result, key=lambda record: record.window_start)
+
+
+def series(history: History, catalog: Catalog, name: str, edges: Sequence[int]) -> dict[str, Array]:
+    """Compute the columns of `ModelFigures` for the periods between each pair of `edges`."""
+    model = catalog.versions.get(name)
+    cube = history.cube(name, [TOP_LABEL], edges)
+    mix = history.cube(name, [CLASS_FIELD, STEP, MARGIN], edges, flat=True)
+    if model is None:
+        return figures(cube.overall) | shift_figures(mix, (), {}, None)
+    top_label = cube.field(TOP_LABEL + OVERALL, [""])[:, 0] if model.binary else None
+    reference = model.references[model.state.baseline]
+    return figures(cube.overall, top_label) | shift_figures(mix, model.classes, model.state.prior, reference)
+
+
+def fired_during(firing: Sequence[tuple[float, float]], start: int, end: int) -> bool:
+    """Tell whether any of the `firing` spans, in seconds, overlaps a range of hours."""
+    return any(since < end * HOUR and until > start * HOUR for since, until in firing)
+
+
+def _records_of(
+    history: History, catalog: Catalog, name: str, hours: Sequence[int], firing: Sequence[tuple[float, float]]
+) -> Iterator[HourlyRecord]:
+    model = catalog.versions.get(name)
+    kind = ece_kind(model is not None and model.binary)
+    for _, piece in groupby(hours, lambda hour: hour // _HOURS_AT_ONCE):
+        wanted = list(piece)
+        first = wanted[0]
+        end = wanted[-1] + 1
+        columns = series(history, catalog, name, range(first, end + 1))
+        places = np.array(wanted) - first
+        rows = records({field: values[places] for field, values in columns.items()})
+        for hour, row in zip(wanted, rows, strict=True):
+            yield HourlyRecord(
+                window_start=iso(hour * HOUR),
+                window_end=iso((hour + 1) * HOUR),
+                model_version=name,
+                ece_kind=kind,
+                alert=fired_during(firing, hour, hour + 1),
+                **row,
+            )

@@ -1,0 +1,88 @@
+"""What the API answers and commands print, where that is not a stored record or a figure."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from calmon.schemas.alerts import Alert
+
+CalibratorStatus = Literal["proposed", "active", "pinned", "rolled_back", "replaced"]
+
+
+class Failure(Struct):
+    """Why a request was refused."""
+
+    error: str
+
+
+class Reject(Struct):
+    """A line of a posted body that went to the quarantine."""
+
+    line: int
+    reason: str
+
+
+class Receipt(Struct):
+    """What became of a posted body. `errors` lists the first 20 rejects. Repeats are accepted, and counted once."""
+
+    accepted: int
+    rejected: int
+    errors: list[Reject]
+
+
+class Liveness(Struct):
+    """That the process answers."""
+
+    alive: bool
+
+
+class Readiness(Struct):
+    """Whether every part works, and the problem of each one that does not."""
+
+    ready: bool
+    problems: dict[str, str]
+
+
+class Reloaded(Struct):
+    """How many rules are in force after a reload."""
+
+    rules: int
+
+
+class _KeyedAlert(Alert):
+    # A positional field goes before Alert's keyword-only ones, so `key` leads the JSON. Alert has the Python name.
+    listed_key: str = field(name="key")
+
+
+class ListedAlert(_KeyedAlert, kw_only=True):
+    """An alert, with the key that resolves it and whether a silence holds back its notifications."""
+
+    silenced: bool
+
+
+class ListedCalibrator(Struct):
+    """A calibrator, with its status and the reason for it."""
+
+    model_version: str
+    calibrator_version: str
+    status: CalibratorStatus
+    baseline: bool
+    method: str
+    temperature: float | None
+    threshold: float
+    expected_coverage: float | None
+    created_at: str
+    activated_at: str | None
+    reason: str
+    evidence: dict[str, Any]
+
+
+class QuarantinedRecord(Struct):
+    """A rejected record, whole, with its reason and where it came from."""
+
+    received: str
+    stream: str
+    source: str
+    position: int
+    reason: str
+    record: str
