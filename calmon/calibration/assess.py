@@ -15,10 +15,14 @@ from calmon.schemas.records import AUTO_ROUTE
 
 
 class Assessment:
-    """For a binary model, ECE and MCE are those of the positive class; otherwise they are top-label."""
+    """The metrics of predicted probabilities on a labelled sample, weighted back to all traffic.
+
+    For a binary model, ECE and MCE are those of the positive class; otherwise they are top-label.
+    """
 
     def __init__(self, sample: Sample, probabilities: Array) -> None:
-        self.sample, self.probabilities = sample, probabilities
+        self.sample = sample
+        self.probabilities = probabilities
         self.two = top_two(probabilities)
         self.correct = self.two.top == sample.labels
         self.binary = len(sample.classes) == 2
@@ -31,29 +35,36 @@ class Assessment:
     @cached_property
     def losses(self) -> Array:
         """Each row's NLL, and 0 where the label is outside the classes."""
-        return metrics.log_losses(self.probabilities, self.sample.labels) * (self.sample.labels >= 0)
+        losses = metrics.log_losses(self.probabilities, self.sample.labels)
+        return np.where(self.sample.labels >= 0, losses, 0)
 
     @property
     def nll(self) -> float:
+        """The mean negative log-likelihood of the rows whose label is one of the classes."""
         return self.mean(self.losses, self.sample.labels >= 0)
 
     @property
     def brier(self) -> float:
+        """The mean Brier score of the rows whose label is one of the classes."""
         return self.mean(metrics.brier_scores(self.probabilities, self.sample.labels), self.sample.labels >= 0)
 
     def auc(self, rows: Array | slice = slice(None)) -> float:
+        """The area under the ROC curve over `rows`; NaN unless the model is binary."""
         if not self.binary:
             return np.nan
         return metrics.auc(self.probabilities[rows, 1], self.sample.labels[rows] == 1, self.sample.weights[rows])
 
     def decisions(self, policy: Policy) -> Array:
+        """What `policy` does with each row, as an index into `DECISIONS`."""
         return Decider(policy, self.sample.classes).many(self.two.top, self.two.confidence, self.two.margin)
 
     def coverage(self, policy: Policy) -> float:
+        """The share of traffic that `policy` auto-routes."""
         return self.mean(self.decisions(policy) == AUTO_ROUTE)
 
     @cached_property
     def overall(self) -> Estimate:
+        """The estimate for the whole sample, as one group."""
         return Estimate(self._cells(np.zeros(len(self.sample), np.intp), 1)[0])
 
     def by(self, groups: Categories) -> Estimate:
@@ -61,16 +72,21 @@ class Assessment:
         return Estimate(self._cells(groups.codes, len(groups.names)))
 
     def _cells(self, group: Array, groups: int) -> Cells:
-        confidence, weights = self.two.confidence, self.sample.weights
-        index = group * CELLS + cell_of(np.zeros_like(group), confidence, self.two.top == 0 if self.binary else None)
+        """Sum the rows by group and bin. The weights already undo any selection, so all rows take one decision."""
+        confidence = self.two.confidence
+        weights = self.sample.weights
+        negative = self.two.top == 0 if self.binary else None
+        index = group * CELLS + cell_of(np.zeros_like(group), confidence, negative)
 
         def summed(values: Array) -> Array:
             return np.bincount(index, values, groups * CELLS).reshape(groups, CELLS)
 
         cells = Cells.empty(groups)
-        cells.requests[:], cells.confidence[:] = summed(weights), summed(weights * confidence)
+        cells.requests[:] = summed(weights)
+        cells.confidence[:] = summed(weights * confidence)
         # Unequal weights make a bin's labels worth fewer.
         worth = ratio(cells.requests, summed(weights**2), 0)
-        cells.labels[:], cells.label_confidence[:] = cells.requests * worth, cells.confidence * worth
+        cells.labels[:] = cells.requests * worth
+        cells.label_confidence[:] = cells.confidence * worth
         cells.correct[:] = summed(weights * self.correct) * worth
         return cells

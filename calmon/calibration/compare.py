@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from calmon.calibration.assess import Assessment
-from calmon.calibration.fitting import cross_predict, methods_for
+from calmon.calibration.fitting import FOLDS, cross_predict, methods_for
 from calmon.calibration.metrics import ece_kind
 from calmon.calibration.sample import Sample
 from calmon.calibration.scores import softmax
@@ -13,6 +13,8 @@ UNCALIBRATED = "uncalibrated"
 
 
 class Comparison(NamedTuple):
+    """How one method scored under cross-validation. `auc` is NaN unless the model is binary."""
+
     method: str
     ece_kind: str
     ece: float
@@ -26,7 +28,7 @@ class Comparison(NamedTuple):
     """How many predictions differ from the raw model's."""
 
 
-def compare(sample: Sample, methods: Iterable[str] | None = None, folds: int = 5) -> Iterator[Comparison]:
+def compare(sample: Sample, methods: Iterable[str] | None = None, folds: int = FOLDS) -> Iterator[Comparison]:
     """The raw model, then each method, scored on rows that its fit did not see."""
     raw = Assessment(sample, softmax(sample.logits))
     yield _row(UNCALIBRATED, raw, raw)

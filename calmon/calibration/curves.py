@@ -11,6 +11,8 @@ from calmon.calibration.sample import Sample
 from calmon.calibration.scores import Array
 from calmon.schemas.artifact import Isotonic, Platt
 
+_LOSS_TOLERANCE = 1e-13  # far under scipy's default: with two parameters, running to the optimum costs little
+
 
 def _problems(sample: Sample) -> Iterator[tuple[Array, Array, Array]]:
     """Log-odds, whether the class is the true one, and weights, for each class that gets a curve."""
@@ -21,29 +23,40 @@ def _problems(sample: Sample) -> Iterator[tuple[Array, Array, Array]]:
 
 
 def fit_platt(sample: Sample) -> Platt:
-    slopes, intercepts = zip(*(_sigmoid(*problem) for problem in _problems(sample)), strict=True)
+    """Fit a sigmoid to each class's log-odds by weighted maximum likelihood."""
+    lines = [_fit_sigmoid(odds, positive, weights) for odds, positive, weights in _problems(sample)]
+    slopes, intercepts = zip(*lines, strict=True)
     return Platt(list(slopes), list(intercepts))
 
 
-def _sigmoid(odds: Array, positive: Array, weights: Array) -> list[float]:
+def _fit_sigmoid(odds: Array, positive: Array, weights: Array) -> list[float]:
+    """One class's slope and intercept."""
     # Platt's softened targets keep the fit finite when the classes separate perfectly.
-    positives, negatives = weights[positive].sum(), weights[~positive].sum()
+    positives = weights[positive].sum()
+    negatives = weights[~positive].sum()
     target = np.where(positive, (positives + 1) / (positives + 2), 1 / (negatives + 2))
 
-    def loss(line: Array) -> tuple[float, Array]:
-        z = line[0] * odds + line[1]
-        errors = weights * (expit(z) - target)
-        return weights @ (np.logaddexp(0, z) - target * z), np.array([errors @ odds, errors.sum()])
+    def loss_and_gradient(line: Array) -> tuple[float, Array]:
+        slope, intercept = line
+        fitted_odds = slope * odds + intercept
+        loss = weights @ (np.logaddexp(0, fitted_odds) - target * fitted_odds)
+        errors = weights * (expit(fitted_odds) - target)
+        return loss, np.array([errors @ odds, errors.sum()])
 
-    return minimize(loss, [1.0, 0.0], jac=True, method="L-BFGS-B", options={"ftol": 1e-13}).x.tolist()
+    identity = [1.0, 0.0]
+    best = minimize(loss_and_gradient, identity, jac=True, method="L-BFGS-B", options={"ftol": _LOSS_TOLERANCE})
+    return best.x.tolist()
 
 
 def fit_isotonic(sample: Sample) -> Isotonic:
-    xs, ys = zip(*(_staircase(*problem) for problem in _problems(sample)), strict=True)
+    """Fit a curve that never falls to each class's log-odds, by weighted least squares."""
+    curves = [_fit_staircase(odds, positive, weights) for odds, positive, weights in _problems(sample)]
+    xs, ys = zip(*curves, strict=True)
     return Isotonic(list(xs), list(ys))
 
 
-def _staircase(odds: Array, positive: Array, weights: Array) -> tuple[list[float], list[float]]:
+def _fit_staircase(odds: Array, positive: Array, weights: Array) -> tuple[list[float], list[float]]:
+    """One class's curve, as the log-odds and the probability at both ends of each flat step."""
     points, index = np.unique(odds, return_inverse=True)
     mass = np.bincount(index, weights)
     fit = isotonic_regression(np.bincount(index, weights * positive) / mass, weights=mass)

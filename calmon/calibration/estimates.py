@@ -15,19 +15,28 @@ from calmon.calibration.metrics import BINS
 from calmon.calibration.scores import Array, ratio
 
 Z95 = 1.96
+"""The standard deviations on either side of a normal's mean that hold 95% of it."""
 MAX_UNLABELLED = 0.5
 """Past this share of traffic in strata with no label, an estimate would be mostly assumption."""
+_LEAST_REQUESTS = 1e-9  # a divisor for where there are none; weighted counts can be under 1
+_MAX_VARIANCE = 0.25  # of anything that lies between 0 and 1, such as a bin's accuracy
+_VARIANCE_WITHIN_BIN = (1 / BINS) ** 2 / 12  # of a confidence that is spread evenly over one bin
 
 
 class Estimate:
-    """Figures over the leading axes of `cells`. One that is unknown is NaN."""
+    """Accuracy, ECE and their intervals for all traffic, over the leading axes of `cells`.
+
+    A figure that is unknown is NaN. An interval has its low and high end along one more, last axis.
+    """
 
     def __init__(self, cells: Cells) -> None:
         self.cells = cells
         labels = cells.labels
-        self.requests, self.labels = cells.requests.sum(-1), labels.sum(-1)
-        per_label, per_request = (labels > 0) / np.maximum(labels, 1), 1 / np.maximum(cells.requests, 1e-9)
-        self.share = cells.requests / np.maximum(self.requests, 1e-9)[..., None]
+        self.requests = cells.requests.sum(-1)
+        self.labels = labels.sum(-1)
+        per_label = (labels > 0) / np.maximum(labels, 1)  # 0 in a stratum with no labels
+        per_request = 1 / np.maximum(cells.requests, _LEAST_REQUESTS)
+        self.share = cells.requests / np.maximum(self.requests, _LEAST_REQUESTS)[..., None]
         self._confidence = (cells.confidence * per_request).clip(0, 1)
         # Shifting the stratum's mean confidence by its labels' mean error also corrects for selection within it.
         accuracy = (self._confidence + (cells.correct - cells.label_confidence) * per_label).clip(0, 1)
@@ -37,12 +46,12 @@ class Estimate:
         smoothed = (cells.correct + 1) / (labels + 2)
         spread = np.maximum(smoothed * (1 - smoothed), self._confidence * (1 - self._confidence))
         self._variance = self.share**2 * spread * per_label
-        self._blind = self.share * (labels == 0)
+        self._unlabelled = self.share * (labels == 0)
 
     def __getitem__(self, index: Any) -> "Estimate":
         """Part of the leading axes, without working anything out again."""
         part = object.__new__(Estimate)
-        for name in ("cells", "requests", "labels", "share", "_confidence", "_gap", "_variance", "_blind", "gaps"):
+        for name in ("cells", "requests", "labels", "share", "_confidence", "_gap", "_variance", "_unlabelled", "gaps"):
             setattr(part, name, getattr(self, name)[index])
         return part
 
@@ -53,54 +62,63 @@ class Estimate:
 
     @cached_property
     def bin_share(self) -> Array:
+        """Each calibration bin's share of traffic."""
         return by_bin(self.share)
 
     def gaps_under(self, other: "Estimate") -> Gaps:
         """The gaps that these bins would give to `other`'s traffic."""
         scale = ratio(other.bin_share, self.bin_share, 0)
         # Of a bin that was never seen here, anything is believable.
-        unseen = (other.bin_share * (self.bin_share == 0)) ** 2 / 4
+        unseen = (other.bin_share * (self.bin_share == 0)) ** 2 * _MAX_VARIANCE
         return Gaps(self.gaps.gap * scale, self.gaps.variance * scale**2 + unseen)
 
     @cached_property
     def unlabelled_share(self) -> Array:
-        return self._blind.sum(-1)
+        """The share of traffic in strata with no label."""
+        return self._unlabelled.sum(-1)
 
     @cached_property
     def known(self) -> Array:
+        """Where labels cover enough of the traffic for the figures that need them."""
         return (self.labels > 0) & (self.unlabelled_share <= MAX_UNLABELLED)
 
     @cached_property
     def confidence(self) -> Array:
+        """The mean top confidence. It needs no labels."""
         return ratio(self.cells.confidence.sum(-1), self.requests)
 
     @property
     def confidence_sd(self) -> Array:
         """The spread of one request's confidence, from its spread over the bins."""
         spread = (self.share * (self._confidence - np.nan_to_num(self.confidence)[..., None]) ** 2).sum(-1)
-        return np.sqrt(spread + 0.1**2 / 12)
+        return np.sqrt(spread + _VARIANCE_WITHIN_BIN)
 
     @property
     def accuracy(self) -> Array:
+        """The share of right predictions. A stratum with no labels is taken to be calibrated."""
         return self._if_known(self.confidence - self.gaps.net)
 
     @property
     def ece(self) -> Array:
+        """The expected calibration error. Noise biases it upward on few labels."""
         return self._if_known(self.gaps.total)
 
     @property
     def mce(self) -> Array:
+        """The maximum calibration error: the largest gap of any bin, however little traffic that has."""
         return self._if_known(ratio(np.abs(self.gaps.gap), self.bin_share, 0).max(-1))
 
     def accuracy_interval(self, sigmas: float = Z95) -> Array:
-        """Strata with no labels might be all wrong or all right, and widen it by that much."""
-        centre, noise = self.confidence - self.gaps.net, sigmas * self.gaps.sd
-        assumed = (self._blind * self._confidence).sum(-1)
-        return self._interval(centre - noise - assumed, centre + noise + self.unlabelled_share - assumed)
+        """A normal interval on the accuracy, widened since strata with no labels might be all wrong or all right."""
+        centre = self.confidence - self.gaps.net
+        noise = sigmas * self.gaps.sd
+        assumed_right = (self._unlabelled * self._confidence).sum(-1)
+        return self._interval(centre - noise - assumed_right, centre + noise + self.unlabelled_share - assumed_right)
 
     def ece_interval(self, sigmas: float = Z95) -> Array:
+        """The ECE plus or minus the summed bin noise. The high end adds the worst that unlabelled strata could hide."""
         noise = self.gaps.half_width + (sigmas - Z95) * self.gaps.sd
-        unseen = (self._blind * np.maximum(self._confidence, 1 - self._confidence)).sum(-1)
+        unseen = (self._unlabelled * np.maximum(self._confidence, 1 - self._confidence)).sum(-1)
         return self._interval(self.gaps.total - noise, self.gaps.total + noise + unseen)
 
     def label_free_interval(self, sigmas: float = Z95) -> Array:
@@ -110,6 +128,7 @@ class Estimate:
 
     def positive_class(self) -> tuple[Array, Array]:
         """A binary model's mean score, and its estimated share of positives."""
+        # The lower half of the bins holds the requests given to the negative class, whose score is 1 - confidence.
         side = np.where(np.arange(CELLS) % BINS < BINS // 2, -1, 1)
         score = (self.share * (0.5 + side * (self._confidence - 0.5))).sum(-1)
         return score, score - self._gap @ side

@@ -9,14 +9,22 @@ import numpy as np
 
 from calmon.calibration.scores import Array, ratio
 
+# The mean and the standard deviation of |Z|, for a standard normal Z.
 _MEAN_OF_ABS = (2 / np.pi) ** 0.5
 _SPREAD_OF_ABS = (1 - 2 / np.pi) ** 0.5
+# A sum of such terms is skewed, so its 95th percentile lies between a normal's 1.64 deviations and one term's 1.93.
+_SIGMAS_TO_95TH_PERCENTILE = 1.9
 
 
 def sigmas_for(sigmas: float, tests: int) -> float:
-    """The bar at which `tests` tries are together as unlikely to pass by chance as one is at `sigmas`."""
+    """The sigmas at which `tests` tries are together as unlikely to pass by chance as one is at `sigmas`.
+
+    This is Bonferroni's correction. 0 stays 0, since it asks for no evidence at all.
+    """
+    if not sigmas:
+        return 0.0
     normal = NormalDist()
-    return -normal.inv_cdf(normal.cdf(-sigmas) / max(tests, 1)) if sigmas else 0.0
+    return -normal.inv_cdf(normal.cdf(-sigmas) / max(tests, 1))
 
 
 def kl_noise(categories: int, size: float, baseline_size: float, sigmas: float) -> float:
@@ -44,11 +52,12 @@ class Gaps:
 
     @cached_property
     def total(self) -> Array:
-        """The plain estimate. Noise biases it upward."""
+        """The sum of the absolute gaps. Noise biases it upward."""
         return np.abs(self.gap).sum(-1)
 
     @cached_property
     def net(self) -> Array:
+        """The sum of the signed gaps, in which opposite ones cancel. Noise does not bias it."""
         return self.gap.sum(-1)
 
     @cached_property
@@ -69,10 +78,11 @@ class Gaps:
     @property
     def half_width(self) -> Array:
         """About the 95th percentile of the summed noise, which bounds the error of `total`."""
-        return self.noise + 1.9 * _SPREAD_OF_ABS * self.sd
+        return self.noise + _SIGMAS_TO_95TH_PERCENTILE * _SPREAD_OF_ABS * self.sd
 
     @cached_property
     def _floor(self) -> Array:
+        """`total` less all that noise adds on average, but no less than the net gap."""
         return np.maximum(np.abs(self.net), self.total - self.noise)
 
     def at_least(self, sigmas: Array | float) -> Array:

@@ -10,15 +10,23 @@ from calmon.errors import CalmonError
 from calmon.schemas.artifact import Calibrator, Temperature
 
 SEGMENT_METHOD = "segment_temperature:"
+"""Followed by a segment field, it names the method with a temperature for each of that field's values."""
 DIRICHLET_CLASSES = 100
+"""The most classes for the Dirichlet method, whose parameters grow as the square of their number."""
+FOLDS = 5
+"""The default for cross-validation: each fit sees four fifths of the rows, and five fits stay quick."""
 
 
 def methods_for(sample: Sample) -> list[str]:
-    """The methods that suit this sample."""
-    segments = [SEGMENT_METHOD + name for name, column in sample.segments.items() if len(column.names) > 1]
-    dirichlet = ["dirichlet"] if len(sample.classes) <= DIRICHLET_CLASSES else []
-    finer = [] if sample.rebuilt else ["bias", "vector", *dirichlet, "platt", "isotonic"]
-    return ["temperature", "class_temperature", *segments, *finer]
+    """The methods that suit this sample. Rebuilt logits support temperatures only."""
+    methods = ["temperature", "class_temperature"]
+    methods += [SEGMENT_METHOD + name for name, column in sample.segments.items() if len(column.names) > 1]
+    if sample.rebuilt:
+        return methods
+    methods += ["bias", "vector"]
+    if len(sample.classes) <= DIRICHLET_CLASSES:
+        methods.append("dirichlet")
+    return [*methods, "platt", "isotonic"]
 
 
 def fit(method: str, sample: Sample) -> Calibrator:
@@ -26,17 +34,14 @@ def fit(method: str, sample: Sample) -> Calibrator:
     sample = sample.known()
     if not len(sample):
         raise CalmonError("no label is one of the classes, so there is nothing to fit")
-    match method if method in methods_for(sample) else None:
+    suitable = methods_for(sample)
+    if method not in suitable:
+        raise CalmonError(f"the method {method!r} does not suit this data; choose from {', '.join(suitable)}")
+    match method:
         case "temperature":
-            temperature, converged = fit_temperature(sample.logits, sample.labels, sample.weights)
-            if not converged:
-                accuracy = np.mean(sample.logits.argmax(1) == sample.labels)
-                raise CalmonError(
-                    f"the temperature did not converge: it ran to {temperature:.3g} on {len(sample):,} labels, "
-                    f"{accuracy:.0%} of them correct. It needs both right and wrong answers, and classes in the "
-                    "order of the scores"
-                )
-            return Temperature(temperature)
+            return _fit_converged_temperature(sample)
+        case "class_temperature":
+            return _fit_temperature_by(BY_CLASS, sample)
         # These load scipy's optimisers, which would double the start-up time of every command.
         case "bias" | "vector" | "dirichlet":
             from calmon.calibration.linear import fit_linear
@@ -46,22 +51,35 @@ def fit(method: str, sample: Sample) -> Calibrator:
             from calmon.calibration.curves import fit_isotonic, fit_platt
 
             return fit_platt(sample) if method == "platt" else fit_isotonic(sample)
-        case None:
-            raise CalmonError(
-                f"the method {method!r} does not suit this data; choose from {', '.join(methods_for(sample))}"
-            )
-    by = BY_CLASS if method == "class_temperature" else method.removeprefix(SEGMENT_METHOD)
+        case _:
+            return _fit_temperature_by(method.removeprefix(SEGMENT_METHOD), sample)
+
+
+def _fit_converged_temperature(sample: Sample) -> Temperature:
+    temperature, converged = fit_temperature(sample.logits, sample.labels, sample.weights)
+    if not converged:
+        accuracy = np.mean(sample.logits.argmax(1) == sample.labels)
+        raise CalmonError(
+            f"the temperature did not converge: it ran to {temperature:.3g} on {len(sample):,} labels, "
+            f"{accuracy:.0%} of them correct. It needs both right and wrong answers, and classes in the "
+            "order of the scores"
+        )
+    return Temperature(temperature)
+
+
+def _fit_temperature_by(by: str, sample: Sample) -> Calibrator:
     groups = groups_of(by, sample.logits, sample.classes, sample.segments)
     assert groups
     return fit_group_temperatures(sample, by, groups)
 
 
 def predict(calibrator: Calibrator, sample: Sample) -> Array:
+    """The calibrated probabilities of the sample's rows."""
     return calibrate(calibrator, sample.logits, sample.classes, sample.segments)
 
 
-def cross_predict(method: str, sample: Sample, folds: int = 5) -> Array:
-    """Each row's probabilities from a fit that did not see it."""
+def cross_predict(method: str, sample: Sample, folds: int = FOLDS) -> Array:
+    """Each row's probabilities from a fit that did not see it. The folds are random, but the same at every call."""
     fold = np.random.default_rng(0).permutation(len(sample)) % folds
     probabilities = np.empty(sample.logits.shape)
     for index in range(min(folds, len(sample))):

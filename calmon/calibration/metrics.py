@@ -5,15 +5,21 @@ import numpy as np
 from calmon.calibration.scores import TINY, Array, ratio
 
 BINS = 10
+"""The equal bins of the textbook ECE. Hourly sums are stored by bin, so this is part of the database format."""
+KL_SMOOTHING = 0.5
+"""Added to each count of a baseline, so that a category that it never saw gives a finite divergence."""
 
 
 def bin_of(confidence: Array) -> Array:
-    """Ten equal bins, the last one closed."""
+    """The bin of each confidence. The last bin is closed, so it also holds 1."""
     return np.minimum((confidence * BINS).astype(np.intp), BINS - 1)
 
 
 def _bin_gaps(confidence: Array, correct: Array, weights: Array | None) -> tuple[Array, Array]:
-    bins, weights = bin_of(confidence), np.ones(len(confidence)) if weights is None else weights
+    """Each bin's weighted sum of confidence minus correctness, and its weight."""
+    if weights is None:
+        weights = np.ones(len(confidence))
+    bins = bin_of(confidence)
     return np.bincount(bins, weights * (confidence - correct), BINS), np.bincount(bins, weights, BINS)
 
 
@@ -30,12 +36,14 @@ def mce(confidence: Array, correct: Array, weights: Array | None = None) -> floa
 
 
 def log_losses(probabilities: Array, labels: Array) -> Array:
+    """Each row's negative log-likelihood. It means nothing where the label is -1, so leave those rows out."""
     return -np.log(np.maximum(probabilities[np.arange(len(labels)), labels], TINY))
 
 
 def brier_scores(probabilities: Array, labels: Array) -> Array:
     """Squared error summed over the classes; for a binary model, that of the positive class alone."""
-    errors = np.einsum("nk,nk->n", probabilities, probabilities) - 2 * probabilities[np.arange(len(labels)), labels] + 1
+    of_true_class = probabilities[np.arange(len(labels)), labels]
+    errors = np.einsum("nk,nk->n", probabilities, probabilities) - 2 * of_true_class + 1
     return errors / 2 if probabilities.shape[1] == 2 else errors
 
 
@@ -43,17 +51,20 @@ def auc(score: Array, positive: Array, weights: Array | None = None) -> float:
     """Area under the ROC curve, ties counting half; NaN unless both classes occur."""
     weights = np.ones(len(score)) if weights is None else weights
     ranks = np.unique(score, return_inverse=True)[1]
-    positives, negatives = np.bincount(ranks, weights * positive), np.bincount(ranks, weights * ~positive)
-    return float(ratio(positives @ (negatives.cumsum() - negatives / 2), positives.sum() * negatives.sum()))
+    positives = np.bincount(ranks, weights * positive)
+    negatives = np.bincount(ranks, weights * ~positive)
+    negatives_below = negatives.cumsum() - negatives / 2
+    return float(ratio(positives @ negatives_below, positives.sum() * negatives.sum()))
 
 
-def kl_divergence(counts: Array, baseline: Array, smoothing: float = 0.5, known: Array | None = None) -> Array:
+def kl_divergence(counts: Array, baseline: Array, smoothing: float = KL_SMOOTHING, known: Array | None = None) -> Array:
     """KL(mix of `counts`, mix of `baseline`) in nats along the last axis, with `smoothing` added to the baseline.
 
     `known` marks the categories that the baseline's mix is spread over; any other is as rare as an unseen one.
     """
     smoothed = baseline + smoothing
-    expected = smoothed / (smoothed if known is None else smoothed * known).sum(-1, keepdims=True)
+    counted = smoothed if known is None else smoothed * known
+    expected = smoothed / counted.sum(-1, keepdims=True)
     mix = ratio(counts, counts.sum(-1, keepdims=True))
     return (mix * np.log(np.where(mix > 0, mix, 1) / expected)).sum(-1)
 

@@ -1,7 +1,6 @@
 """The routing policy: from the top two confidences to a decision."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from calmon.schemas.records import AUTO_ROUTE, CLARIFY, FALLBACK
 
 
 class Decider:
-    """A policy laid out by class index."""
+    """Applies a routing policy to predictions given by class index. A decision is an index into `DECISIONS`."""
 
     def __init__(self, policy: Policy, classes: Sequence[str]) -> None:
         self.thresholds = [policy.class_thresholds.get(name, policy.threshold) for name in classes]
@@ -23,15 +22,19 @@ class Decider:
         ]
 
     def one(self, top: int, confidence: float, margin: float) -> int:
-        return _decide(confidence, margin, self._floors[top], self.thresholds[top], self._min_margin)
+        """Decide one request: fall back under its class's floor, auto-route if sure enough, and else clarify."""
+        if confidence < self._floors[top]:
+            return FALLBACK
+        if confidence >= self.thresholds[top] and margin >= self._min_margin:
+            return AUTO_ROUTE
+        return CLARIFY
 
     def many(self, top: Array, confidence: Array, margin: Array) -> Array:
-        floors, thresholds = np.array(self._floors)[top], np.array(self.thresholds)[top]
-        return _decide(confidence, margin, floors, thresholds, self._min_margin).astype(np.int8)
-
-
-def _decide(confidence: Any, margin: Any, floor: Any, threshold: Any, min_margin: float) -> Any:
-    """Arithmetic in place of branches, so that one expression serves numbers and arrays."""
-    falls = confidence < floor
-    routes = (confidence >= floor) & (confidence >= threshold) & (margin >= min_margin)
-    return CLARIFY + falls * (FALLBACK - CLARIFY) + routes * (AUTO_ROUTE - CLARIFY)
+        """Decide an array of requests, each as `one` would."""
+        floors = np.array(self._floors)[top]
+        thresholds = np.array(self.thresholds)[top]
+        falls_back = confidence < floors
+        routes = (confidence >= floors) & (confidence >= thresholds) & (margin >= self._min_margin)
+        # At most one mask holds for a request. Adding them up is faster than choosing by them.
+        decisions = CLARIFY + falls_back * (FALLBACK - CLARIFY) + routes * (AUTO_ROUTE - CLARIFY)
+        return decisions.astype(np.int8)

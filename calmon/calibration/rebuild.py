@@ -2,17 +2,24 @@
 
 import numpy as np
 
-from calmon.calibration.scores import LOG_ZERO, Array, TopTwo, softmax
+from calmon.calibration.scores import LOG_ZERO, NEARLY_ZERO, PROBABILITY_DIGITS, Array, TopTwo, softmax
 
-LIKELY, EXTREME = 0.25, 0.005
-"""Two guesses at a value that was rounded to 0, as fractions of the rounding step."""
+LIKELY = 0.25
+"""A guess at a value that was rounded to 0, as a fraction of the rounding step: the middle of what rounds to 0."""
+EXTREME = 0.005
+"""A guess near the low end of that range. A fit that differs between the two guesses rests on the rounding."""
+_COARSEST_STEP = 0.01  # probabilities are taken to be logged with at least two decimals
+_FLOAT_ERROR = 1e-13  # a tenth of the finest step, and well over the error of a float under 1
+_TAIL_ROWS = 20_000  # the tail's size is a mean, so part of a large sample will do and spares sorting all of it
 
 
 def rounding_step(values: Array) -> float:
     """The coarsest power of ten that all the values are multiples of."""
     values = values[np.isfinite(values)]
-    exact = (10.0**-digits for digits in range(1, 12) if np.abs(values - values.round(digits)).max(initial=0) < 1e-13)
-    return next(exact, 1e-12)
+    for digits in range(1, PROBABILITY_DIGITS):
+        if np.abs(values - values.round(digits)).max(initial=0) < _FLOAT_ERROR:
+            return 10.0**-digits
+    return 10.0**-PROBABILITY_DIGITS
 
 
 def lift_zeros(logits: Array, guess: float = LIKELY) -> Array:
@@ -21,7 +28,8 @@ def lift_zeros(logits: Array, guess: float = LIKELY) -> Array:
     if not zeros.any():
         return logits
     smallest = logits[zeros.any(1)[:, None] & ~zeros].min(initial=0)
-    return np.where(zeros, min(smallest, np.log(0.01)) + np.log(guess), logits).astype(logits.dtype)
+    log_step = min(smallest, np.log(_COARSEST_STEP))
+    return np.where(zeros, log_step + np.log(guess), logits).astype(logits.dtype)
 
 
 def spread_top_two(
@@ -32,22 +40,32 @@ def spread_top_two(
     A second class of -1 or a second confidence of NaN is unknown. With `tail`, only that many classes share what is
     left, the true one among them.
     """
-    rows, others = np.arange(len(two.top)), classes - 2
+    rows = np.arange(len(two.top))
+    others = classes - 2
     left = np.maximum(1 - two.confidence, least)
     unknown = np.isnan(two.second_confidence) | (others == 0)
     runner_up = np.where(unknown, left / (others + 1), np.maximum(two.second_confidence, least))
     second = np.where((two.second < 0) | (two.second == two.top), (two.top + 1) % classes, two.second)
     sharing = np.ones((len(rows), classes), bool)
-    sharing[rows, two.top] = sharing[rows, second] = False
+    sharing[rows, two.top] = False
+    sharing[rows, second] = False
     if tail is not None and labels is not None and tail < others:
-        true_in_tail = sharing[rows, labels]
-        sharing[rows, labels] = False
-        sharing &= sharing.cumsum(1) <= (tail - true_in_tail)[:, None]
-        sharing[rows, labels] = true_in_tail
+        _narrow_tail(sharing, tail, labels)
     each = np.maximum(left - runner_up, least) / np.maximum(sharing.sum(1), 1)
     probabilities = sharing * np.minimum(each, two.confidence)[:, None]
-    probabilities[rows, second], probabilities[rows, two.top] = runner_up, two.confidence
+    probabilities[rows, second] = runner_up
+    probabilities[rows, two.top] = two.confidence
     return probabilities
+
+
+def _narrow_tail(sharing: Array, tail: int, labels: Array) -> None:
+    """Leave `tail` classes marked in each row of `sharing`: the true one if it is marked, and the first others."""
+    rows = np.arange(len(sharing))
+    true_in_tail = sharing[rows, labels]
+    room = np.where(true_in_tail, tail - 1, tail)
+    sharing[rows, labels] = False
+    sharing &= sharing.cumsum(1) <= room[:, None]
+    sharing[rows, labels] = true_in_tail
 
 
 def tail_size(logits: Array, temperature: float) -> int:
@@ -57,6 +75,8 @@ def tail_size(logits: Array, temperature: float) -> int:
     """
     if logits.shape[1] <= 3:
         return 1
-    ranked = np.sort(logits[:20_000], axis=1) / temperature
-    mass, tail = softmax(ranked)[:, :-2].sum(1) + 1e-300, softmax(ranked[:, :-2])
-    return round(float(np.exp(np.average(-(tail * np.log(tail + 1e-300)).sum(1), weights=mass))))
+    ranked = np.sort(logits[:_TAIL_ROWS], axis=1) / temperature
+    mass = softmax(ranked)[:, :-2].sum(1) + NEARLY_ZERO
+    tail = softmax(ranked[:, :-2])
+    entropy = -(tail * np.log(tail + NEARLY_ZERO)).sum(1)
+    return round(float(np.exp(np.average(entropy, weights=mass))))

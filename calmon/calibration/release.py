@@ -14,10 +14,17 @@ from calmon.calibration.temperature import fit_temperature
 from calmon.schemas.artifact import Calibrator, Temperature
 from calmon.schemas.config import CLASS_FIELD
 
-WEAK_ECE, WEAK_GAP = 0.05, 0.10
+WEAK_ECE = 0.05
+"""The ECE over which a model or a group is weak: the default limit of the rule `ece_high`."""
+WEAK_GAP = 0.10
+"""The gap over which a bin is weak: the default limit of the rule `reliability_gap`."""
+_WEAK_GAP_SIGMAS = 2  # a bin with few labels can show a wide gap by chance, so the gap must also be beyond noise
+_SWEEP_FACTORS = 2.0 ** np.linspace(-1, 1, 9)  # half to double the best temperature, evenly on a log scale
 
 
 class Limits(NamedTuple):
+    """What a calibrator must meet to pass the gate. A limit of None is not checked."""
+
     max_ece: float | None = WEAK_ECE
     max_nll: float | None = None
     max_brier: float | None = None
@@ -25,17 +32,22 @@ class Limits(NamedTuple):
 
 
 class Report(NamedTuple):
+    """What the gate found. Its rows are ready to print or to write as JSON."""
+
     summary: dict[str, Any]
     groups: list[dict[str, Any]]
     """One row for each predicted class and each segment value."""
     weak_bins: list[dict[str, Any]]
     sweep: list[dict[str, Any]]
+    """The main figures at temperatures around the best one."""
     failures: list[str]
+    """Each missed limit, in words."""
 
 
 def release_report(sample: Sample, calibrator: Calibrator, limits: Limits | None = None) -> Report:
     """Judge `calibrator` on `sample`. The gate passes when `failures` is empty."""
-    assessed, known = Assessment(sample, predict(calibrator, sample)), sample.known()
+    assessed = Assessment(sample, predict(calibrator, sample))
+    known = sample.known()
     best = fit_temperature(known.logits, known.labels, known.weights)
     at_best = Assessment(sample, predict(Temperature(best.temperature), sample))
     diagnosis = diagnose(at_best if best.converged else assessed, WEAK_ECE)
@@ -53,12 +65,16 @@ def release_report(sample: Sample, calibrator: Calibrator, limits: Limits | None
         "diagnosis": diagnosis.explanation,
         "suggested_method": diagnosis.method,
     }
-    temperatures = (best.temperature if best.converged else 1.0) * 2.0 ** np.linspace(-1, 1, 9)
-    sweep = [
-        {"temperature": t} | _figures(Assessment(sample, predict(Temperature(t), sample)))
-        for t in temperatures.tolist()
-    ]
+    sweep = _sweep(sample, around=best.temperature if best.converged else 1.0)
     return Report(summary, _groups(assessed), _weak_bins(assessed), sweep, _failures(summary, limits or Limits()))
+
+
+def _sweep(sample: Sample, around: float) -> list[dict[str, Any]]:
+    rows = []
+    for temperature in (around * _SWEEP_FACTORS).tolist():
+        assessed = Assessment(sample, predict(Temperature(temperature), sample))
+        rows.append({"temperature": temperature} | _figures(assessed))
+    return rows
 
 
 def _figures(assessed: Assessment) -> dict[str, Any]:
@@ -72,40 +88,54 @@ def _figures(assessed: Assessment) -> dict[str, Any]:
 
 
 def _groups(assessed: Assessment) -> list[dict[str, Any]]:
-    sample, rows = assessed.sample, []
-    for field, groups in {CLASS_FIELD: Categories(assessed.two.top, sample.classes), **sample.segments}.items():
-        estimate, weak = assessed.by(groups), weak_groups(assessed, groups, WEAK_ECE)
-        sizes, accuracy, ece = np.bincount(groups.codes, minlength=len(groups.names)), estimate.accuracy, estimate.ece
-        rows += [
-            {
-                "field": field,
-                "value": name,
-                "labels": int(sizes[i]),
-                "accuracy": float(accuracy[i]),
-                "confidence": float(estimate.confidence[i]),
-                "ece": float(ece[i]),
-                "auc": assessed.auc(groups.codes == i) if assessed.binary else np.nan,
-                "weak": name in weak,
-            }
-            for i, name in enumerate(groups.names)
-            if list(groups.names) != [NO_VALUE]
-        ]
+    sample = assessed.sample
+    columns = {CLASS_FIELD: Categories(assessed.two.top, sample.classes), **sample.segments}
+    rows = []
+    for field, groups in columns.items():
+        if list(groups.names) != [NO_VALUE]:
+            rows += _field_rows(assessed, field, groups)
     return rows
+
+
+def _field_rows(assessed: Assessment, field: str, groups: Categories) -> list[dict[str, Any]]:
+    estimate = assessed.by(groups)
+    weak = weak_groups(assessed, groups, WEAK_ECE)
+    sizes = np.bincount(groups.codes, minlength=len(groups.names))
+    accuracy = estimate.accuracy
+    ece = estimate.ece
+    return [
+        {
+            "field": field,
+            "value": name,
+            "labels": int(sizes[i]),
+            "accuracy": float(accuracy[i]),
+            "confidence": float(estimate.confidence[i]),
+            "ece": float(ece[i]),
+            "auc": assessed.auc(groups.codes == i) if assessed.binary else np.nan,
+            "weak": name in weak,
+        }
+        for i, name in enumerate(groups.names)
+    ]
 
 
 def _weak_bins(assessed: Assessment) -> list[dict[str, Any]]:
     overall = assessed.overall
     gaps = ratio(overall.gaps.gap, overall.bin_share, 0)
-    weak = (np.abs(gaps) > WEAK_GAP) & (np.abs(overall.gaps.gap) > 2 * np.sqrt(overall.gaps.variance))
+    beyond_noise = np.abs(overall.gaps.gap) > _WEAK_GAP_SIGMAS * np.sqrt(overall.gaps.variance)
+    weak = (np.abs(gaps) > WEAK_GAP) & beyond_noise
     return [{"bin": [i / BINS, (i + 1) / BINS], "gap": float(gaps[i])} for i in np.flatnonzero(weak).tolist()]
 
 
 def _failures(summary: dict[str, Any], limits: Limits) -> list[str]:
+    """The limits that are missed. A figure of NaN misses its limit."""
     failures = []
     for name, limit in limits._asdict().items():
+        if limit is None:
+            continue
         side, metric = name.split("_")
-        if limit is not None and not (summary[metric] <= limit if side == "max" else summary[metric] >= limit):
-            failures.append(
-                f"{metric} is {summary[metric]:.4f}, {'over' if side == 'max' else 'under'} the limit of {limit:g}"
-            )
+        value = summary[metric]
+        within = value <= limit if side == "max" else value >= limit
+        if not within:
+            direction = "over" if side == "max" else "under"
+            failures.append(f"{metric} is {value:.4f}, {direction} the limit of {limit:g}")
     return failures

@@ -12,6 +12,7 @@ from calmon.errors import CalmonError
 from calmon.schemas.artifact import check_classes
 
 NO_VALUE = "(none)"
+"""The segment of a request whose field is missing or blank."""
 
 
 class Categories(NamedTuple):
@@ -22,11 +23,13 @@ class Categories(NamedTuple):
 
     @classmethod
     def of(cls, values: Iterable[object]) -> Self:
+        """Encode raw segment values under their `segment_name`, in the order that they first appear."""
         index: dict[str, int] = {}
         codes = [index.setdefault(segment_name(value), len(index)) for value in values]
         return cls(np.array(codes, np.intp), list(index))
 
     def take(self, rows: Array) -> "Categories":
+        """These rows alone. All the names stay, even those that no row has any more."""
         return Categories(self.codes[rows], self.names)
 
     def renamed(self, names: Iterable[str]) -> "Categories":
@@ -40,12 +43,17 @@ def segment_name(value: object) -> str:
     """A segment's value as the monitor names it once it has been logged as JSON."""
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
-    return NO_VALUE if value is None else str(value).strip() or NO_VALUE
+    if value is None:
+        return NO_VALUE
+    return str(value).strip() or NO_VALUE
 
 
 @dataclass(frozen=True)
 class Sample:
-    """`labels` index `classes`, with -1 for any other class. `weights` take the rows back to all traffic."""
+    """Raw logits with their true classes, one row for each labelled request.
+
+    `labels` index `classes`, with -1 for any other class. `weights` take the rows back to all traffic.
+    """
 
     classes: tuple[str, ...]
     logits: Array
@@ -65,16 +73,15 @@ class Sample:
         segments: Mapping[str, Iterable[object]] | None = None,
     ) -> Self:
         """Check and wrap plain arrays. `labels` are class indices or names."""
-        scores, truth = np.maximum(np.asarray(logits, float), -LOGIT_LIMIT), np.asarray(labels)
+        scores = np.maximum(np.asarray(logits, float), -LOGIT_LIMIT)
+        truth = np.asarray(labels)
         if scores.ndim != 2 or not scores.size or not np.isfinite(scores).all():
             raise CalmonError("logits must be a matrix of finite numbers: a row per example, a column per class")
-        names = tuple(map(str, range(scores.shape[1]) if classes is None else classes))
+        if classes is None:
+            classes = [str(column) for column in range(scores.shape[1])]
+        names = tuple(map(str, classes))
         check_classes(names)
-        if truth.dtype.kind in "OU":
-            index = {name: i for i, name in enumerate(names)}
-            truth = np.array([index.get(str(label), -1) for label in truth])
-        if not np.isin(truth, np.arange(-1, len(names))).all():
-            raise CalmonError(f"labels must be class names or indices below {len(names)}")
+        truth = _label_indices(truth, names)
         weights = np.ones(len(truth)) if weights is None else np.asarray(weights, float)
         columns = {name: Categories.of(values) for name, values in (segments or {}).items()}
         lengths = {len(scores), len(truth), len(weights), *(len(column.codes) for column in columns.values())}
@@ -86,12 +93,24 @@ class Sample:
         return len(self.labels)
 
     def take(self, rows: Array) -> "Sample":
+        """The sample of these rows, given as a mask or as indices."""
         segments = {name: column.take(rows) for name, column in self.segments.items()}
         return Sample(self.classes, self.logits[rows], self.labels[rows], self.weights[rows], segments, self.rebuilt)
 
     def known(self) -> "Sample":
         """The rows whose label is one of the classes; a likelihood is defined on no others."""
         return self if (self.labels >= 0).all() else self.take(self.labels >= 0)
+
+
+def _label_indices(labels: Array, classes: tuple[str, ...]) -> Array:
+    """Labels as class indices. An unknown name becomes -1, but an unknown index is an error."""
+    are_names = labels.dtype.kind in "OU"  # objects or text
+    if are_names:
+        index = {name: i for i, name in enumerate(classes)}
+        labels = np.array([index.get(str(label), -1) for label in labels])
+    if not np.isin(labels, np.arange(-1, len(classes))).all():
+        raise CalmonError(f"labels must be class names or indices below {len(classes)}")
+    return labels
 
 
 def effective_size(weights: Array) -> float:

@@ -8,12 +8,20 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[Any]
 
 LOG_ZERO = -745.0
-"""Stands for the logarithm of a probability that was logged as exactly 0."""
+"""Stands for the logarithm of a probability that was logged as exactly 0. No positive float's is lower."""
 LOGIT_LIMIT = 1e6
+"""The largest size of a logit. A masked class's -inf becomes its negative, so that sums and JSON stay finite."""
 TINY = 1e-15
+"""The least probability that a log loss is taken of, so that one sure mistake does not make a mean infinite."""
+NEARLY_ZERO = 1e-300
+"""Added to a probability to keep a division or a logarithm defined. It is too small to move any other result."""
+PROBABILITY_DIGITS = 12
+"""Rounding to these decimals puts a probability that went through a logarithm back on its bin edge or threshold."""
 
 
 class TopTwo(NamedTuple):
+    """Each row's most likely class and its runner-up: their indices and their probabilities."""
+
     top: Array
     confidence: Array
     second: Array
@@ -21,10 +29,12 @@ class TopTwo(NamedTuple):
 
     @property
     def margin(self) -> Array:
-        return (self.confidence - self.second_confidence).round(12)
+        """The top class's lead in probability, rounded as the confidences are."""
+        return (self.confidence - self.second_confidence).round(PROBABILITY_DIGITS)
 
 
 def softmax(logits: ArrayLike) -> Array:
+    """Probabilities along the last axis, in double precision whatever the input."""
     values = np.asarray(logits, float)
     shifted = values - np.take_along_axis(values, values.argmax(-1)[..., None], -1)
     np.exp(shifted, out=shifted)
@@ -33,13 +43,15 @@ def softmax(logits: ArrayLike) -> Array:
 
 
 def log_softmax(logits: Array) -> Array:
+    """The logarithm of `softmax`, which stays finite where a probability would round to 0."""
     shifted = logits - logits.max(-1, keepdims=True).astype(float)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 def log_odds(logits: Array) -> Array:
-    """Each class against all the others, without the rounding to 1 that probabilities suffer."""
-    rows, top = np.arange(len(logits)), logits.argmax(1)
+    """The log-odds of each class against all the others, without the rounding to 1 that probabilities suffer."""
+    rows = np.arange(len(logits))
+    top = logits.argmax(1)
     logs = log_softmax(logits)
     others = logs.copy()
     others[rows, top] = -np.inf
@@ -49,6 +61,7 @@ def log_odds(logits: Array) -> Array:
 
 
 def logits_of(probabilities: Array) -> Array:
+    """The logarithm of each probability, with `LOG_ZERO` for 0."""
     with np.errstate(divide="ignore"):
         return np.maximum(np.log(probabilities), LOG_ZERO)
 
@@ -59,13 +72,16 @@ def binary_logits(score: Array) -> Array:
 
 
 def top_two(probabilities: Array) -> TopTwo:
-    """Ties go to the earlier class, but a binary score of exactly 0.5 is positive."""
-    rows, rest = np.arange(len(probabilities)), probabilities.copy()
-    top = (rest[:, 1] >= rest[:, 0]).astype(np.intp) if rest.shape[1] == 2 else rest.argmax(1)
+    """Find each row's two likeliest classes. A tie goes to the earlier class, but a binary 0.5 is positive."""
+    rows = np.arange(len(probabilities))
+    rest = probabilities.copy()
+    binary = rest.shape[1] == 2
+    top = (rest[:, 1] >= rest[:, 0]).astype(np.intp) if binary else rest.argmax(1)
     rest[rows, top] = -1
     second = rest.argmax(1)
-    # Rounding puts a probability that went through a logarithm back on its bin edge or threshold.
-    return TopTwo(top, probabilities[rows, top].round(12), second, probabilities[rows, second].round(12))
+    confidence = probabilities[rows, top].round(PROBABILITY_DIGITS)
+    second_confidence = probabilities[rows, second].round(PROBABILITY_DIGITS)
+    return TopTwo(top, confidence, second, second_confidence)
 
 
 def ratio(numerator: ArrayLike, denominator: ArrayLike, otherwise: float = np.nan) -> Array:

@@ -15,17 +15,26 @@ from calmon.schemas.records import AUTO_ROUTE
 GRID = np.r_[np.arange(0, 50, 5) / 100, np.arange(50, 100) / 100, 0.995, 0.999, 0.9999]
 """The thresholds that are tried. The monitor keeps its fine confidence histogram on the same edges."""
 
+# Every threshold is a whole number of ticks, so a table with an entry for each tick stands in for a search.
+_TICKS = 10_000
+_STEP_OF_TICK = np.searchsorted((GRID * _TICKS).round(), np.arange(_TICKS + 1), "right") - 1
+_TICK_NUDGE = 1e-9  # a confidence that is on a threshold must not fall a tick short by floating-point error
+_LEAST_RIGHT = 1e-9  # the beta distribution needs a positive count, even when every label is wrong
+# This many times the labels that pass with no error are enough to pass with a third of the allowed errors.
+_START_FACTOR = 3.5
+_LEAST_CLASS_LABELS = 50  # on fewer, a class's cheapest threshold would follow a handful of errors
+
 
 def step_of(confidence: Array) -> Array:
     """The index of the highest threshold in `GRID` that each confidence reaches."""
-    return _STEPS[(confidence * 10_000 + 1e-9).astype(np.intp)]
-
-
-_STEPS = np.searchsorted((GRID * 10_000).round(), np.arange(10_001), "right") - 1
+    return _STEP_OF_TICK[(confidence * _TICKS + _TICK_NUDGE).astype(np.intp)]
 
 
 def daily_cost(requests: float, coverage: Array | float, risk: Array | float, costs: Costs) -> Array:
-    """`risk` is the error rate of what is auto-routed; all the rest costs a clarification."""
+    """What a day of `requests` costs in wrong routes and clarifications.
+
+    `risk` is the error rate of what is auto-routed; all the rest costs a clarification.
+    """
     return requests * (coverage * np.nan_to_num(risk) * costs.wrong_route + (1 - coverage) * costs.clarification)
 
 
@@ -39,7 +48,7 @@ class Curve:
 
     @classmethod
     def of(cls, traffic: Array, total: float, weight: Array, weight_squared: Array, wrong: Array) -> "Curve":
-        """From sums for each step: of requests, and of the labels' weights, squared weights and wrong weights."""
+        """Build it from sums for each step: of requests, and of labels' weights, squared weights and wrong weights."""
         traffic, weight, weight_squared, wrong = map(_from_the_top, (traffic, weight, weight_squared, wrong))
         return cls(ratio(traffic, total), ratio(wrong, weight), ratio(weight**2, weight_squared, 0))
 
@@ -48,18 +57,23 @@ class Curve:
         from scipy.special import betaincinv  # slow to import, and ingestion needs only the grid
 
         wrong = np.nan_to_num(self.risk) * self.labels
-        return np.nan_to_num(betaincinv(wrong + 1, np.maximum(self.labels - wrong, 1e-9), confidence), nan=1)
+        right = np.maximum(self.labels - wrong, _LEAST_RIGHT)
+        return np.nan_to_num(betaincinv(wrong + 1, right, confidence), nan=1)
 
     def best_step(self, risk: float) -> int | None:
         """The step with the most coverage whose estimated risk is within `risk`."""
-        return next(iter(np.flatnonzero(self.risk <= risk).tolist()), None)
+        steps = np.flatnonzero(self.risk <= risk)
+        return int(steps[0]) if len(steps) else None
 
 
 def _from_the_top(values: Array) -> Array:
+    """Each step's value plus those of all higher steps: what a threshold at that step lets through."""
     return values[::-1].cumsum()[::-1]
 
 
 class Outcome(NamedTuple):
+    """A policy and what it gives on a sample. `risk` is the error rate of what it auto-routes."""
+
     policy: Policy
     coverage: float
     risk: float
@@ -70,14 +84,19 @@ class Tuner:
     """Tries thresholds on a sample. The policy's margin, fallback level and high-risk classes stay as they are."""
 
     def __init__(self, assessment: Assessment, policy: Policy, costs: Costs | None = None) -> None:
-        self._assessed, self._policy, self._costs = assessment, policy, costs or Costs()
-        self._classes, self._weights = assessment.sample.classes, assessment.sample.weights
+        self._assessed = assessment
+        self._policy = policy
+        self._costs = costs or Costs()
+        self._classes = assessment.sample.classes
+        self._weights = assessment.sample.weights
+        # The rows that only a threshold keeps from being auto-routed.
         self._eligible = assessment.decisions(replace(policy, threshold=0, class_thresholds={})) == AUTO_ROUTE
         prices = [self._costs.wrong_route_by_class.get(name, self._costs.wrong_route) for name in self._classes]
-        self._wrong_price = np.array(prices)[assessment.two.top] * ~assessment.correct
+        self._wrong_price = np.where(assessment.correct, 0, np.array(prices)[assessment.two.top])
         self._steps = step_of(assessment.two.confidence)
 
     def curve(self, rows: Array | bool = True) -> Curve:
+        """The coverage and risk at each threshold of `GRID`, for a mask of rows or for all of them."""
         weights = self._weights * rows
         mass = self._by_step(weights)
         wrong = self._by_step(weights * ~self._assessed.correct)
@@ -97,43 +116,58 @@ class Tuner:
         """
         groups = self._groups(per_class)
         level = 1 - (1 - confidence) / len(groups)
-        enough = -3.5 * np.log(1 - level) / risk
-
-        def lowest(rows: Array | bool) -> float:
-            curve, chosen = self.curve(rows), NEVER
-            passes = curve.risk_bound(level) <= risk
-            for step in np.flatnonzero(curve.labels >= min(enough, curve.labels[0] / 2))[::-1]:
-                if not passes[step]:
-                    break
-                chosen = float(GRID[step])
-            return chosen
-
-        return self._choose([lowest(rows) for rows in groups], per_class)
+        thresholds = [_lowest_safe_threshold(self.curve(rows), risk, level) for rows in groups]
+        return self._choose(thresholds, per_class)
 
     def for_cost(self, per_class: bool = False) -> Outcome:
-        """The thresholds with the least expected cost. A class with under 50 labels takes the global one."""
-
-        def cheapest(rows: Array | bool) -> float:
-            costs = self.costs(rows if np.sum(rows) >= 50 else True)
-            return float(GRID[costs.argmin()]) if costs.min() < self._costs.clarification else NEVER
-
-        return self._choose([cheapest(rows) for rows in self._groups(per_class)], per_class)
+        """The thresholds with the least expected cost. A class with few labels takes the global one."""
+        thresholds = [self._cheapest_threshold(rows) for rows in self._groups(per_class)]
+        return self._choose(thresholds, per_class)
 
     def outcome(self, policy: Policy) -> Outcome:
-        routed, mean = self._assessed.decisions(policy) == AUTO_ROUTE, self._assessed.mean
-        cost = mean(np.where(routed, self._wrong_price, self._costs.clarification))
-        return Outcome(policy, mean(routed), mean(~self._assessed.correct, routed), cost)
+        """The coverage, risk and cost of `policy` on the sample."""
+        assessed = self._assessed
+        routed = assessed.decisions(policy) == AUTO_ROUTE
+        return Outcome(
+            policy,
+            coverage=assessed.mean(routed),
+            risk=assessed.mean(~assessed.correct, routed),
+            cost_per_request=assessed.mean(np.where(routed, self._wrong_price, self._costs.clarification)),
+        )
+
+    def _cheapest_threshold(self, rows: Array | bool) -> float:
+        costs = self.costs(rows) if np.sum(rows) >= _LEAST_CLASS_LABELS else self.costs()
+        if costs.min() < self._costs.clarification:
+            return float(GRID[costs.argmin()])
+        return NEVER
 
     def _by_step(self, values: Array) -> Array:
         return np.bincount(self._steps, values * self._eligible, len(GRID))
 
     def _groups(self, per_class: bool) -> list[Array | bool]:
-        return [self._assessed.two.top == index for index in range(len(self._classes))] if per_class else [True]
+        """A mask of rows for each threshold to choose. True stands for all rows."""
+        if per_class:
+            return [self._assessed.two.top == index for index in range(len(self._classes))]
+        return [True]
 
     def _choose(self, thresholds: list[float], per_class: bool) -> Outcome:
         thresholds = [max(threshold, self._policy.fallback_below) for threshold in thresholds]
         if per_class:
-            return self.outcome(
-                replace(self._policy, class_thresholds=dict(zip(self._classes, thresholds, strict=True)))
-            )
-        return self.outcome(replace(self._policy, threshold=thresholds[0], class_thresholds={}))
+            policy = replace(self._policy, class_thresholds=dict(zip(self._classes, thresholds, strict=True)))
+        else:
+            policy = replace(self._policy, threshold=thresholds[0], class_thresholds={})
+        return self.outcome(policy)
+
+
+def _lowest_safe_threshold(curve: Curve, risk: float, confidence: float) -> float:
+    """The last threshold, going down, before one whose bound is over `risk`; `NEVER` if the first one's is."""
+    enough = -_START_FACTOR * np.log(1 - confidence) / risk
+    # A sample too small for that starts where half of its labels are let through.
+    tested = np.flatnonzero(curve.labels >= min(enough, curve.labels[0] / 2))
+    passes = curve.risk_bound(confidence) <= risk
+    chosen = NEVER
+    for step in tested[::-1]:
+        if not passes[step]:
+            break
+        chosen = float(GRID[step])
+    return chosen
