@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from calmon.calibration.calibrators import calibrate
 from calmon.calibration.policy import Decider
 from calmon.calibration.sample import Categories
-from calmon.calibration.scores import LOGIT_LIMIT, binary_logits, top_two
+from calmon.calibration.scores import LOGIT_LIMIT, Array, binary_logits, top_two
 from calmon.client.following import Follower, log
 from calmon.client.routed import Routed, RoutedBatch
 from calmon.errors import CalmonError
@@ -22,32 +22,26 @@ from calmon.schemas.artifact import Artifact
 from calmon.schemas.records import DECISIONS
 
 _FEW_CLASSES = 30  # up to here, plain Python beats the fixed cost of calling numpy
+_NUDGE = 5e-13  # half the last digit that `top_two` keeps, so that a value on a threshold is decided as in a batch
 _DECISIONS = np.array(DECISIONS, object)
 
 
-class _Serving:
-    """One artifact, prepared. A call reads the router's current one once, so it never mixes two."""
+class _PreparedArtifact:
+    """One artifact, laid out for routing. A call reads the router's current one once, so it never mixes two."""
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
         self.decider = Decider(artifact.policy, artifact.classes)
-        self.names, self.thresholds = np.array(artifact.classes, object), np.array(self.decider.thresholds)
+        self.names = np.array(artifact.classes, object)
+        self.thresholds = np.array(self.decider.thresholds)
+        # Only a plain temperature has a beta, and with it the fast path of `Router.route`.
         self.beta = 1 / artifact.temperature if artifact.temperature else None
 
     def batch(self, logits: ArrayLike, segments: Mapping[str, Iterable[Any]]) -> RoutedBatch:
-        artifact, scores = self.artifact, np.asarray(logits, float)
-        if scores.ndim != 2 or scores.shape[1] != len(artifact.classes):
-            raise ValueError(f"expected {len(artifact.classes)} logits for each request, got shape {scores.shape}")
-        if not np.isfinite(scores).all():
-            if not np.isfinite(scores.max(1)).all():
-                raise ValueError("logits must be finite numbers; only -inf, for a masked class, is allowed")
-            scores = np.maximum(scores, -LOGIT_LIMIT)
-        values = {
-            name: column.tolist() if isinstance(column, np.ndarray) else list(column)
-            for name, column in segments.items()
-        }
-        if any(len(column) != len(scores) for column in values.values()):
-            raise ValueError("each segment needs one value for each request")
+        """Route a matrix of logits. This is the general path, which serves every kind of calibrator."""
+        artifact = self.artifact
+        scores = _checked_logits(logits, len(artifact.classes))
+        values = _checked_segments(segments, len(scores))
         by = getattr(artifact.parameters, "by", None)
         groups = {name: Categories.of(column) for name, column in values.items() if name == by}
         two = top_two(calibrate(artifact.parameters, scores, artifact.classes, groups))
@@ -72,7 +66,7 @@ class Router:
 
     def __init__(self, artifact: Artifact) -> None:
         """Serve one fixed artifact. `connect` makes a router that follows swaps."""
-        self._serving = _Serving(artifact)
+        self._serving = _PreparedArtifact(artifact)
         self._closed = threading.Event()
 
     @classmethod
@@ -91,53 +85,63 @@ class Router:
         arrive on a background thread, which keeps the last good one whatever goes wrong.
         """
 
-        def follow() -> None:
-            if (alive := reference()) and not alive._closed.is_set():
-                follower = Follower(source, model_version, token, cache_dir)
-                arguments = (reference, follower, alive._closed, poll_seconds)
-                threading.Thread(target=_follow, args=arguments, name="calmon-router", daemon=True).start()
-
         first = Follower(source, model_version, token, cache_dir)
         try:
             router = cls(first.first())
         finally:
             first.close()
-        reference = weakref.ref(router)
-        follow()
+        reference = weakref.ref(router)  # following must not keep a dropped router alive
+
+        def start_following() -> None:
+            alive = reference()
+            if alive and not alive._closed.is_set():
+                follower = Follower(source, model_version, token, cache_dir)
+                arguments = (reference, follower, alive._closed, poll_seconds)
+                threading.Thread(target=_follow, args=arguments, name="calmon-router", daemon=True).start()
+
+        start_following()
         if hasattr(os, "register_at_fork"):  # a pre-forking server's workers inherit no threads
-            os.register_at_fork(after_in_child=follow)
+            os.register_at_fork(after_in_child=start_following)
         return router
 
     @property
     def artifact(self) -> Artifact:
+        """The calibrator and policy in service. A swap may replace it between two reads."""
         return self._serving.artifact
 
     @property
     def calibrator_version(self) -> str:
+        """The version in service now. To log a request, take the one on its `Routed`."""
         return self.artifact.calibrator_version
 
     @property
     def temperature(self) -> float | None:
+        """The temperature in service; None if the calibrator is anything but one global temperature."""
         return self.artifact.temperature
 
     def route(self, logits: Any, segments: Mapping[str, Any] | None = None) -> Routed:
         """Route one request. `logits` are in class order, or a map by class name."""
         serving = self._serving
-        artifact, beta = serving.artifact, serving.beta
+        artifact = serving.artifact
+        beta = serving.beta
         classes = artifact.classes
         if isinstance(logits, np.ndarray):
             values = logits.tolist() if logits.size <= _FEW_CLASSES else logits.astype(float)
         elif hasattr(logits, "tolist"):
             values = logits.tolist()
+        elif hasattr(logits, "keys"):
+            values = _in_order(logits, classes)
         else:
-            values = _in_order(logits, classes) if hasattr(logits, "keys") else list(logits)
+            values = list(logits)
+        # The fast path is written out here, since every further call would add to each request's time.
         if beta and len(values) == len(classes):
-            top, second, odds, total = (_scan_few if len(classes) <= _FEW_CLASSES else _scan_many)(values, beta)
+            scan = _scan_few if len(classes) <= _FEW_CLASSES else _scan_many
+            top, second, odds, total = scan(values, beta)
             if isfinite(total) and 0 < odds < 1:  # ties, extremes and faulty logits take the general path
-                confidence, runner_up = 1 / total, odds / total
+                confidence = 1 / total
+                runner_up = odds / total
                 margin = confidence - runner_up
-                # The nudge matches the rounding in `top_two`, so a value on a threshold is decided as in a batch.
-                decision = DECISIONS[serving.decider.one(top, confidence + 5e-13, margin + 5e-13)]
+                decision = DECISIONS[serving.decider.one(top, confidence + _NUDGE, margin + _NUDGE)]
                 return Routed(
                     classes[top],
                     confidence,
@@ -151,7 +155,8 @@ class Router:
                     values,
                     segments,
                 )
-        return serving.batch([values], {name: [value] for name, value in (segments or {}).items()})[0]
+        columns = {name: [value] for name, value in (segments or {}).items()}
+        return serving.batch([values], columns)[0]
 
     def route_score(self, score: float, segments: Mapping[str, Any] | None = None) -> Routed:
         """Route one request of a binary model, from the uncalibrated probability of its positive class."""
@@ -176,47 +181,86 @@ class Router:
         self.close()
 
 
+def _checked_logits(logits: ArrayLike, classes: int) -> Array:
+    """Logits as a finite matrix. Raises `ValueError` for a wrong shape, NaN, +inf or a row that is all masked."""
+    scores = np.asarray(logits, float)
+    if scores.ndim != 2 or scores.shape[1] != classes:
+        raise ValueError(f"expected {classes} logits for each request, got shape {scores.shape}")
+    if np.isfinite(scores).all():
+        return scores
+    if not np.isfinite(scores.max(1)).all():
+        raise ValueError("logits must be finite numbers; only -inf, for a masked class, is allowed")
+    return np.maximum(scores, -LOGIT_LIMIT)
+
+
+def _checked_segments(segments: Mapping[str, Iterable[Any]], requests: int) -> dict[str, list[Any]]:
+    """Each segment field as a list with a value for each request. An array gives plain values, which JSON can hold."""
+    columns = {}
+    for name, column in segments.items():
+        values = column.tolist() if isinstance(column, np.ndarray) else list(column)
+        if len(values) != requests:
+            raise ValueError("each segment needs one value for each request")
+        columns[name] = values
+    return columns
+
+
 def _scan_few(logits: Any, beta: float) -> tuple[int, int, float, float]:
     """The top two classes, and the second's and all classes' probability as multiples of the top one's."""
     ranked = sorted(logits)
-    best, total = ranked[-1], 0.0
+    best = ranked[-1]
+    second_best = ranked[-2]
+    total = 0.0
     for logit in logits:
+        # A NaN spoils the sort, so `best` may not be the largest, and `exp` could overflow.
         total += exp((logit - best) * beta) if logit <= best else nan
-    return logits.index(best), logits.index(ranked[-2]), exp(min(ranked[-2] - best, 0) * beta), total
+    odds = exp(min(second_best - best, 0) * beta)
+    return logits.index(best), logits.index(second_best), odds, total
 
 
 def _scan_many(logits: Any, beta: float) -> tuple[int, int, float, float]:
-    """The same, in numpy."""
+    """What `_scan_few` gives, worked out in numpy."""
     logits = np.asarray(logits)
-    best = logits.item(top := logits.argmax())
+    top = logits.argmax()
+    best = logits.item(top)
     if not isfinite(best):
         return 0, 0, nan, nan
     odds = np.exp((logits - best) * beta)
     odds[top] = 0
-    return top, (second := odds.argmax()), odds.item(second), 1 + float(np.add.reduce(odds))
+    second = odds.argmax()
+    return top, second, odds.item(second), 1 + float(np.add.reduce(odds))
 
 
 def _in_order(logits: Mapping[Any, float], classes: Sequence[str]) -> list[float]:
     named = {str(name): value for name, value in logits.items()}
     if named.keys() != set(classes):
-        raise ValueError(
-            f"the logits' names differ from the classes in: {', '.join(sorted(named.keys() ^ set(classes)))}"
-        )
+        differing = sorted(named.keys() ^ set(classes))
+        raise ValueError(f"the logits' names differ from the classes in: {', '.join(differing)}")
     return [named[name] for name in classes]
 
 
 def _follow(reference: "weakref.ref[Router]", follower: Follower, closed: threading.Event, seconds: float) -> None:
+    """Poll until the router is closed or dropped. A fault that lasts is logged once."""
     problem = ""
-    while not closed.wait(seconds) and (router := reference()):
+    while not closed.wait(seconds):
+        router = reference()
+        if router is None:
+            break
         try:
-            if (artifact := follower.changed()) and artifact != router.artifact:
-                if artifact.classes != router.artifact.classes:
-                    raise CalmonError("the new calibrator has other classes; restart the service to accept it")
-                router._serving = _Serving(artifact)
-                log.info("now serving calibrator %s", artifact.calibrator_version)
+            _swap_if_changed(router, follower)
             problem = ""
         except Exception as error:  # this thread must outlive any fault, or the router would stop following
             if str(error) != problem:
-                log.warning("keeping calibrator %s: %s", router.calibrator_version, problem := str(error))
-        del router
+                problem = str(error)
+                log.warning("keeping calibrator %s: %s", router.calibrator_version, problem)
+        del router  # so that it can be dropped during the wait
     follower.close()
+
+
+def _swap_if_changed(router: Router, follower: Follower) -> None:
+    artifact = follower.changed()
+    if artifact is None or artifact == router.artifact:
+        return
+    if artifact.classes != router.artifact.classes:
+        raise CalmonError("the new calibrator has other classes; restart the service to accept it")
+    router._serving = _PreparedArtifact(artifact)
+    log.info("now serving calibrator %s", artifact.calibrator_version)
