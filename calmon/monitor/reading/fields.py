@@ -27,16 +27,23 @@ from calmon.schemas import limits
 from calmon.schemas.artifact import NEVER
 
 _NO_LABEL = {"nan", "null", "none", "n/a", "#n/a", "na", "<na>", "\\n", "_", "-"}
-_CONTAINER = r'^(\{\s*["}]|\[\s*([\]\["{\d-]|true|false|null))'
+_CONTAINER = r'^(\{\s*["}]|\[\s*([\]\["{\d-]|true|false|null))'  # the start of a JSON object or array
+_LONGEST_LITERAL = len("false")  # of the JSON values that are words, and so are no id
+ROUNDING_SLACK = 1e-6
+"""How far a probability may lie outside its range, as single-precision arithmetic can leave it."""
 
 
 class Extracted:
     """A chunk's extracted fields, each checked as it is taken."""
 
     def __init__(self, table: pa.Table, text: pa.Array, fields: FieldMap, verdicts: Verdicts) -> None:
-        self.table, self.text, self.fields, self.verdicts = table, text, fields, verdicts
+        self.table = table
+        self.text = text
+        self.fields = fields
+        self.verdicts = verdicts
 
     def require(self, field: str, given: Array) -> None:
+        """Reject the records outside the mask `given`, for lacking `field`."""
         self.verdicts.reject(
             ~given,
             f"{self.fields.shown(field)} is missing; if it has another name, "
@@ -44,28 +51,32 @@ class Extracted:
         )
 
     def check_number(self, field: str) -> None:
-        if self.table[field].null_count < len(self.table):
-            values = numbers(self.table[field])
-            if field == "sample_weight":
-                self.verdicts.reject(
-                    (values <= 0) | np.isinf(values), f"{self.fields.shown(field)} must be a positive number"
-                )
-            else:
-                bad = (values < -1e-6) | (values > (NEVER if field == "threshold_used" else 1) + 1e-6)
-                self.verdicts.reject(bad, f"{self.fields.shown(field)} must be a number from 0 to 1")
+        """Reject the records whose number is out of range. One that is missing passes."""
+        if self.table[field].null_count == len(self.table):
+            return
+        values = numbers(self.table[field])
+        shown = self.fields.shown(field)
+        if field == "sample_weight":
+            self.verdicts.reject((values <= 0) | np.isinf(values), f"{shown} must be a positive number")
+        else:
+            outside = (values < -ROUNDING_SLACK) | (values > _highest(field) + ROUNDING_SLACK)
+            self.verdicts.reject(outside, f"{shown} must be a number from 0 to 1")
 
     def number(self, field: str) -> pa.Array:
-        return nullable(numbers(self.table[field]).clip(0, NEVER if field == "threshold_used" else 1))
+        """A column of probabilities or thresholds, clipped to their range."""
+        return nullable(numbers(self.table[field]).clip(0, _highest(field)))
 
     def ids(self) -> pa.Array:
-        ids, name = pc.utf8_trim_whitespace(whole(self.table["request_id"])), self.fields.shown("request_id")
+        """The request ids as text, without stray spaces or a spreadsheet's `.0`. An unusable one rejects its record."""
+        ids = pc.utf8_trim_whitespace(whole(self.table["request_id"]))
+        name = self.fields.shown("request_id")
         sizes = numbers(pc.binary_length(ids).fill_null(0))
         self.require("request_id", sizes > 0)
         if sizes.max(initial=0) > limits.NAME_CHARACTERS:
             self.verdicts.reject(flags(pc.greater(pc.utf8_length(ids), limits.NAME_CHARACTERS)), _too_long(name))
         # Ordinary ids hold none of these bytes, so most chunks skip the regular expressions.
         data = ids.buffers()[2].to_pybytes() if sizes.any() else b""
-        if any(mark in data for mark in (b".", b"{", b"[", b"+")) or (sizes <= 5).any():
+        if any(mark in data for mark in (b".", b"{", b"[", b"+")) or (sizes <= _LONGEST_LITERAL).any():
             odd = flags(pc.match_substring_regex(ids, f"{_CONTAINER}|^(true|false|NaN)$"))
             self.verdicts.reject(odd, f"{name} must be text or a number")
             rounded = flags(pc.match_substring_regex(ids, r"^\d([.,]\d+)?[eE]\+\d+$|^\d\.\d+e\d\d$"))
@@ -75,11 +86,13 @@ class Extracted:
 
     def names(self, field: str, clean: Callable[[str], str] = str, free_text: bool = False) -> Categories:
         """A column of names without stray spaces. The work is per distinct name, not per row."""
-        column, shown = categories(self.table[field]), self.fields.shown(field)
+        column = categories(self.table[field])
+        shown = self.fields.shown(field)
         stripped = [unicodedata.normalize("NFC", name.strip()) for name in column.names]
 
         def reject(faulty: Callable[[str], object], reason: str) -> None:
-            if any(marks := [bool(faulty(name)) for name in stripped]):
+            marks = [bool(faulty(name)) for name in stripped]
+            if any(marks):
                 self.verdicts.reject(np.array(marks)[column.codes], reason)
 
         reject(lambda name: len(name) > limits.NAME_CHARACTERS, _too_long(shown))
@@ -89,18 +102,30 @@ class Extracted:
         return column.renamed(clean(name[: limits.NAME_CHARACTERS]) for name in stripped)
 
     def label(self, field: str, catalog: Catalog) -> pa.Array:
-        """Words for "nothing" are no label, unless a model has a class of that name."""
+        """A column of labels. Words for "nothing" are no label, unless a model has a class of that name."""
 
         def clean(name: str) -> str:
-            if not is_placeholder(name) or (fold(name) == "none" and not catalog.versions):
-                return name
-            return name if any(class_indices([name], m.classes)[0] >= 0 for m in catalog.versions.values()) else ABSENT
+            if is_placeholder(name) and not _may_be_a_class(name, catalog):
+                return ABSENT
+            return name
 
         return names_column(self.names(field, clean))
 
 
 def is_placeholder(label: str) -> bool:
+    """Whether a label is empty, or a word that tools write for a missing value, such as `NaN` or `n/a`."""
     return not label or fold(label) in _NO_LABEL
+
+
+def _may_be_a_class(placeholder: str, catalog: Catalog) -> bool:
+    """Whether some model has this class. While no model is known, only `none` is given the benefit of the doubt."""
+    if not catalog.versions:
+        return fold(placeholder) == "none"
+    return any(class_indices([placeholder], model.classes)[0] >= 0 for model in catalog.versions.values())
+
+
+def _highest(field: str) -> float:
+    return NEVER if field == "threshold_used" else 1
 
 
 def _too_long(name: str) -> str:

@@ -33,7 +33,12 @@ from calmon.schemas import limits
 from calmon.schemas.config import Config
 
 STDIN = "-"
-_HEAD_BYTES = 1 << 20
+_HEAD_BYTES = 1 << 20  # what a file's kind and encoding are told from; a CSV may be plain ASCII for a long way
+_BUFFER_BYTES = 1 << 16  # over the default, since each refill is a call into Python
+_PARQUET_VALUES = 500_000  # in one batch, so that rows with many classes come in fewer at a time
+_MOST_PARSERS = 4  # each thread holds a DuckDB session and a chunk, so this bounds memory on a large machine
+_PARQUET_MAGIC = b"PAR1"
+_WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # zip, which .xlsx is, and the older .xls
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".log"}
 
 Progress = Callable[[int], object]
@@ -44,10 +49,7 @@ def expand(patterns: Iterable[str]) -> list[str]:
     paths: list[str] = []
     for pattern in patterns:
         if os.path.isdir(pattern):
-            inside = (
-                path for path in Path(pattern).rglob("[!._~]*") if _DATA_SUFFIXES & {s.lower() for s in path.suffixes}
-            )
-            found = [str(path) for path in inside if path.is_file()]
+            found = _data_files_under(Path(pattern))
         elif pattern == STDIN or os.path.exists(pattern):
             found = [pattern]
         else:
@@ -58,9 +60,22 @@ def expand(patterns: Iterable[str]) -> list[str]:
     return paths
 
 
+def _data_files_under(folder: Path) -> list[str]:
+    """Files at any depth that have a data suffix, but not hidden ones, markers like `_SUCCESS`, or lock files."""
+    found = []
+    for path in folder.rglob("[!._~]*"):
+        if any(suffix.lower() in _DATA_SUFFIXES for suffix in path.suffixes) and path.is_file():
+            found.append(str(path))
+    return found
+
+
 def file_chunks(path: str, kind: str, config: Config, progress: Progress | None = None) -> Iterator[Chunk]:
-    """The kind of file, and its compression, are told from its content. `progress` is given bytes as they are read."""
-    source, fields = "stdin" if path == STDIN else os.fsencode(path).decode(errors="replace"), FieldMap(kind, config)
+    """Read a file of `kind` records as chunks, calling `progress` with each number of bytes read.
+
+    Its format and its compression are told from its content. Any fault is a `CalmonError` that names the file.
+    """
+    source = "stdin" if path == STDIN else os.fsencode(path).decode(errors="replace")
+    fields = FieldMap(kind, config)
     try:
         with ExitStack() as stack:
             raw = sys.stdin.buffer if path == STDIN else stack.enter_context(open(path, "rb"))
@@ -79,7 +94,8 @@ class _Rewound(io.RawIOBase):
     """A stream with its first bytes put back."""
 
     def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
+        self._head = io.BytesIO(head)
+        self._rest = rest
 
     def readable(self) -> bool:
         return True
@@ -90,26 +106,43 @@ class _Rewound(io.RawIOBase):
 
 def _chunks(stream: IO[bytes], source: str, fields: FieldMap) -> Iterator[Chunk]:
     head = stream.read(_HEAD_BYTES)
-    stream = io.BufferedReader(_Rewound(head, stream), 1 << 16)
-    if head.startswith(b"PAR1"):
-        yield from _parquet_chunks(stream, source, fields)
-    elif head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    stream = io.BufferedReader(_Rewound(head, stream), _BUFFER_BYTES)
+    if head.startswith(_PARQUET_MAGIC):
+        return _parquet_chunks(stream, source, fields)
+    if head.startswith(_WORKBOOK_MAGIC):
         raise CalmonError("it is a workbook or a zip archive; save the sheet as CSV, or unpack the archive")
-    elif shape := json_shape(head):
-        encoding = json.detect_encoding(head)
-        if not encoding.startswith("utf-8"):
-            stream = io.BufferedReader(pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8"))
-        if shape == "lines":
-            yield from line_chunks(stream, source)
-        elif len(document := stream.read(limits.JSON_DOCUMENT_BYTES + 1)) > limits.JSON_DOCUMENT_BYTES:
-            raise CalmonError(f"JSON that is not one record a line is limited to {limits.JSON_DOCUMENT_BYTES:,} bytes")
-        else:
-            yield from document_chunk(document, source).split()
-    else:
-        from calmon.monitor.reading.delimited import csv_chunks  # its imports are slow, and JSON needs none
+    match json_shape(head):
+        case "lines":
+            return line_chunks(_as_utf8(stream, head), source)
+        case "document":
+            return _document_chunks(_as_utf8(stream, head), source)
+        case None:
+            from calmon.monitor.reading.delimited import csv_chunks  # its imports are slow, and JSON needs none
 
-        whole_lines = head if len(head) < _HEAD_BYTES or b"\x00" in head else head.rpartition(b"\n")[0]
-        yield from csv_chunks(stream, whole_lines, source, fields)
+            return csv_chunks(stream, _whole_characters(head), source, fields)
+
+
+def _as_utf8(stream: IO[bytes], head: bytes) -> IO[bytes]:
+    encoding = json.detect_encoding(head)
+    if encoding.startswith("utf-8"):
+        return stream
+    return io.BufferedReader(pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8"))
+
+
+def _whole_characters(head: bytes) -> bytes:
+    """`head` cut at a line end, since half a character would hide its encoding."""
+    is_whole_file = len(head) < _HEAD_BYTES
+    has_wide_characters = b"\x00" in head  # in UTF-16 or UTF-32, a cut at a newline's byte would split it
+    if is_whole_file or has_wide_characters:
+        return head
+    return head.rpartition(b"\n")[0]
+
+
+def _document_chunks(stream: IO[bytes], source: str) -> Iterator[Chunk]:
+    document = stream.read(limits.JSON_DOCUMENT_BYTES + 1)
+    if len(document) > limits.JSON_DOCUMENT_BYTES:
+        raise CalmonError(f"JSON that is not one record a line is limited to {limits.JSON_DOCUMENT_BYTES:,} bytes")
+    yield from document_chunk(document, source).split()
 
 
 def _parquet_chunks(stream: IO[bytes], source: str, fields: FieldMap) -> Iterator[Chunk]:
@@ -118,24 +151,32 @@ def _parquet_chunks(stream: IO[bytes], source: str, fields: FieldMap) -> Iterato
     # Parquet is read from its end, which a pipe or a compressed file cannot offer.
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(stream, copy)
-        file, first = pq.ParquetFile(copy), 1
+        file = pq.ParquetFile(copy)
         layout = Layout(file.schema_arrow.names, fields)
-        groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
-        values = sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
-        for batch in file.iter_batches(min(max(500_000 * file.metadata.num_rows // max(values, 1), 1), CHUNK_RECORDS)):
+        first = 1
+        for batch in file.iter_batches(_batch_rows(file.metadata)):
             yield Chunk(layout.records(batch.columns), source, np.arange(first, first + len(batch)))
             first += len(batch)
 
 
+def _batch_rows(metadata: Any) -> int:
+    """How many rows of a Parquet file hold about `_PARQUET_VALUES` values."""
+    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+    values = sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
+    rows = _PARQUET_VALUES * metadata.num_rows // max(values, 1)
+    return min(max(rows, 1), CHUNK_RECORDS)
+
+
 def parse_ahead(chunks: Iterable[Chunk], kind: str, config: Config, catalog: Catalog, now: float) -> Iterator[Parsed]:
     """Parse on other threads, a few chunks ahead of the caller, in order."""
-    workers, mine = min(os.cpu_count() or 1, 4), local()
+    workers = min(os.cpu_count() or 1, _MOST_PARSERS)
+    this_thread = local()
     pending: deque[Future[Parsed]] = deque()
 
     def parse(chunk: Chunk) -> Parsed:
-        if not hasattr(mine, "parser"):
-            mine.parser = Parser(kind, config)
-        return mine.parser.parse(chunk, catalog, now)
+        if not hasattr(this_thread, "parser"):
+            this_thread.parser = Parser(kind, config)
+        return this_thread.parser.parse(chunk, catalog, now)
 
     with ThreadPoolExecutor(workers) as pool:
         for chunk in chunks:

@@ -9,26 +9,33 @@ import pyarrow as pa
 
 from calmon.calibration.scores import Array
 
-_MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
+_WORD_BYTES = 8
+# For each number of bytes, the mask that keeps so many of a little-endian word.
+_MASKS = np.array([(1 << 8 * size) - 1 for size in range(_WORD_BYTES + 1)], np.uint64)
 
 
 def keys_of(ids: pa.StringArray) -> Array:
-    """Fold each id's length and bytes, eight at a time, through the SplitMix64 finaliser."""
+    """Each id's key: its length and then its bytes, a word at a time, folded through SplitMix64."""
     if not len(ids):
         return np.empty(0, np.uint64)
     _, offsets, data = ids.buffers()
     bounds = np.frombuffer(offsets, np.int32)[ids.offset : ids.offset + len(ids) + 1]
-    padded = data.to_pybytes() + bytes(8)
-    words = np.ndarray((len(padded) - 7,), "<u8", padded, strides=(1,))
-    starts, lengths = bounds[:-1], np.diff(bounds)
+    starts = bounds[:-1]
+    lengths = np.diff(bounds)
+    # Overlapping words, one starting at each byte, so that indexing reads a word from anywhere.
+    padded = data.to_pybytes() + bytes(_WORD_BYTES)
+    words = np.ndarray((len(padded) - _WORD_BYTES + 1,), "<u8", padded, strides=(1,))
     keys = _mixed(lengths.astype(np.uint64))
-    for done in range(0, lengths.max(), 8):
+    for done in range(0, lengths.max(), _WORD_BYTES):
         rows = slice(None) if done < lengths.min() else np.flatnonzero(lengths > done)
-        keys[rows] = _mixed(keys[rows] ^ (words[starts[rows] + done] & _MASKS[np.minimum(lengths[rows] - done, 8)]))
+        own_bytes = _MASKS[np.minimum(lengths[rows] - done, _WORD_BYTES)]
+        word = words[starts[rows] + done] & own_bytes
+        keys[rows] = _mixed(keys[rows] ^ word)
     return keys
 
 
 def _mixed(keys: Array) -> Array:
+    """One step of SplitMix64, with that generator's own constants and shifts."""
     keys = keys + np.uint64(0x9E3779B97F4A7C15)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

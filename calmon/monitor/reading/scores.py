@@ -1,14 +1,16 @@
 """Reading `logits`, `probabilities` and `score`, in any of their shapes, as logits."""
 
 import json
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calmon.calibration.scores import LOGIT_LIMIT, Array, binary_logits, logits_of
+from calmon.calibration.scores import LOGIT_LIMIT, PROBABILITY_DIGITS, Array, binary_logits, logits_of
 from calmon.data.columns import flags, lengths_of, lists, matrix_column, numbers, present, whole
 from calmon.monitor.classes import REST
+from calmon.monitor.reading.fields import ROUNDING_SLACK
 from calmon.monitor.reading.mapping import SCORE_LISTS, FieldMap
 from calmon.monitor.reading.verdicts import Verdicts
 from calmon.schemas import limits
@@ -16,23 +18,36 @@ from calmon.schemas.config import Input
 from calmon.storage.session import Session, literal
 
 SUM_TOLERANCE = 0.1
+"""How far a record's probabilities may add up from 1, since logs round each of them."""
 _NAMES = pa.list_(pa.string())
 
 
 def mention_sql(fields: FieldMap, expressions: dict[str, str]) -> dict[str, str]:
     """For each score field, whether the record may hold it in some shape other than a plain list."""
-    columns, earlier = {}, []
+    columns = {}
+    none_so_far = []
     for field in SCORE_LISTS:
-        earlier.append(f"{expressions[field]} IS NULL")
-        keys = [key for key in fields.paths.get(field, ()) if not key.isdigit()]
-        needle = literal(keys[-1] + '"' if keys and keys[-1].isascii() and keys[-1].isidentifier() else "")
-        columns[f"mentions_{field}"] = f"CASE WHEN {' AND '.join(earlier)} THEN contains(line, {needle}) END"
+        none_so_far.append(f"{expressions[field]} IS NULL")
+        needle = literal(_key_text(fields.paths.get(field, ())))
+        columns[f"mentions_{field}"] = f"CASE WHEN {' AND '.join(none_so_far)} THEN contains(line, {needle}) END"
     return columns
 
 
+def _key_text(path: Sequence[str]) -> str:
+    """Text that any record with this path holds. It is empty, and so matches all, where JSON might escape the key."""
+    keys = [key for key in path if not key.isdigit()]
+    if keys and keys[-1].isascii() and keys[-1].isidentifier():
+        return keys[-1] + '"'
+    return ""
+
+
 class ScoreReader:
+    """Turns whatever scores each record has into logits, and rejects the records whose scores are unsound."""
+
     def __init__(self, session: Session, fields: FieldMap, settings: Input) -> None:
-        self._session, self._fields, self._settings = session, fields, settings
+        self._session = session
+        self._fields = fields
+        self._settings = settings
 
     def read(self, table: pa.Table, text: pa.Array, verdicts: Verdicts) -> tuple[pa.Array, pa.Array]:
         """Each record's logits, and their names if it gave any. Logits outrank probabilities, and those a score."""
@@ -43,39 +58,38 @@ class ScoreReader:
             more, more_names = self._lists("probabilities", table, text, verdicts, ~present(logits) & verdicts.good)
             if more.null_count < len(table):
                 more, more_names = self._from_probabilities(more, more_names, verdicts, ~present(logits))
-                logits, names = pc.coalesce(logits, more), pc.if_else(pc.is_valid(logits), names, more_names)
+                names = pc.if_else(pc.is_valid(logits), names, more_names)
+                logits = pc.coalesce(logits, more)
         if logits.null_count and table["score"].null_count < len(table):
             logits = _or_score(logits, numbers(table["score"]).clip(0, 1))
-        verdicts.reject(lengths_of(logits) > limits.CLASSES + 1, f"there are more than {limits.CLASSES:,} classes")
+        too_many = lengths_of(logits) > limits.CLASSES + 1  # one entry may be `REST`
+        verdicts.reject(too_many, f"there are more than {limits.CLASSES:,} classes")
         return _only(logits, verdicts.good), _only(names, verdicts.good)
 
     def _lists(
         self, field: str, table: pa.Table, text: pa.Array, verdicts: Verdicts, wanted: Array
     ) -> tuple[pa.Array, pa.Array]:
-        values, names = whole(table[field]).cast(pa.list_(pa.float64())), pa.nulls(len(table), _NAMES)
-        flat = numbers(values.flatten())
-        # The typed parse gives null for a pair, and 1 or 0 for true or false, so those rows are read again as text.
-        suspects = np.flatnonzero(_any(values, (flat == 0) | (flat == 1)))
-        odd = flags(table[f"mentions_{field}"]) | _any(values, np.isnan(flat))
-        odd[suspects] |= flags(pc.match_substring_regex(text.take(suspects), r"[\[,]\s*(true|false)"))
-        odd &= wanted
+        """One score field as lists of numbers and of names. Only `wanted` rows are read in shapes other than a list."""
+        values = whole(table[field]).cast(pa.list_(pa.float64()))
+        names = pa.nulls(len(table), _NAMES)
+        odd = _not_plain_lists(values, flags(table[f"mentions_{field}"]), text) & wanted
         if odd.any() and field in self._fields.paths:
             again = self._session.table(self._any_shape_sql(field), lines=pa.table({"line": text.filter(odd)}))
-            place = np.where(odd, len(table) + odd.cumsum() - 1, np.arange(len(table)))
-            values = pa.concat_arrays([values, whole(again["scores"]).cast(values.type)]).take(place)
-            names = pa.concat_arrays([names, whole(again["names"]).cast(_NAMES)]).take(place)
-            unpaired = (lengths_of(names) != lengths_of(values)) | _any(names, ~present(names.flatten()))
-            pair = (
-                f"`{self._settings.pair_label}` and `{self._settings.pair_score}` (input.pair_label, input.pair_score)"
-            )
-            verdicts.reject(present(names) & unpaired, f"each entry of {self._fields.shown(field)} needs {pair}")
+            values = _replace_rows(values, odd, again["scores"])
+            names = _replace_rows(names, odd, again["names"])
+            self._reject_unpaired(field, values, names, verdicts)
         keep = (lengths_of(values) > 0) & verdicts.good
         return _only(values, keep), _only(names, keep)
 
+    def _reject_unpaired(self, field: str, values: pa.Array, names: pa.Array, verdicts: Verdicts) -> None:
+        unpaired = (lengths_of(names) != lengths_of(values)) | _any(names, ~present(names.flatten()))
+        pair = f"`{self._settings.pair_label}` and `{self._settings.pair_score}` (input.pair_label, input.pair_score)"
+        verdicts.reject(present(names) & unpaired, f"each entry of {self._fields.shown(field)} needs {pair}")
+
     def _any_shape_sql(self, field: str) -> str:
-        label, score = (
-            literal(f"$[*].{json.dumps(key)}") for key in (self._settings.pair_label, self._settings.pair_score)
-        )
+        """Reads a list, a map, label and score pairs or one number, also from inside a string or a batch of one."""
+        label = literal(f"$[*].{json.dumps(self._settings.pair_label)}")
+        score = literal(f"$[*].{json.dumps(self._settings.pair_score)}")
         return f"""
             WITH found AS (SELECT json_extract(line, {self._fields.pointer(field)}) AS x FROM lines),
             unwrapped AS (
@@ -101,48 +115,85 @@ class ScoreReader:
             FROM unwrapped"""
 
     def _from_logits(self, values: pa.Array, names: pa.Array, verdicts: Verdicts) -> pa.Array:
-        flat, lengths, name = numbers(values.flatten()), lengths_of(values), self._fields.shown("logits")
-        if not (flat.max() <= LOGIT_LIMIT and flat.min() >= -LOGIT_LIMIT):
-            verdicts.reject(
-                _any(values, ~(flat <= LOGIT_LIMIT)), f"{name} must be finite numbers of at most {LOGIT_LIMIT:,.0f}"
-            )
-            verdicts.reject(present(values) & ~_any(values, flat > -LOGIT_LIMIT), f"{name} are all masked")
+        """Check logits. A lone one is a binary model's, and gains a 0 before it for the negative class."""
+        flat = numbers(values.flatten())
+        lengths = lengths_of(values)
+        shown = self._fields.shown("logits")
+        if not (flat.max() <= LOGIT_LIMIT and flat.min() >= -LOGIT_LIMIT):  # a NaN fails this too
+            unusable = _any(values, ~(flat <= LOGIT_LIMIT))
+            verdicts.reject(unusable, f"{shown} must be finite numbers of at most {LOGIT_LIMIT:,.0f}")
+            verdicts.reject(present(values) & ~_any(values, flat > -LOGIT_LIMIT), f"{shown} are all masked")
             values = lists(np.nan_to_num(flat).clip(-LOGIT_LIMIT, LOGIT_LIMIT), lengths, present(values))
-        if (single := lengths == 1).any():
-            verdicts.reject(single & present(names), f"{name} name only one class")
+        single = lengths == 1
+        if single.any():
+            verdicts.reject(single & present(names), f"{shown} name only one class")
             padded = np.insert(numbers(values.flatten()), (lengths.cumsum() - 1)[single], 0)
-            values = lists(padded, lengths + single, present(values))
+            values = lists(padded, np.where(single, 2, lengths), present(values))
         return values
 
     def _from_probabilities(
         self, values: pa.Array, names: pa.Array, verdicts: Verdicts, used: Array
     ) -> tuple[pa.Array, pa.Array]:
-        flat, lengths, name = numbers(values.flatten()), lengths_of(values), self._fields.shown("probabilities")
-        verdicts.reject(used & _any(values, ~((flat >= 0) & (flat <= 1 + 1e-6))), f"{name} must be numbers from 0 to 1")
-        flat, named = np.nan_to_num(flat).clip(0, 1), present(names)
-        total = np.bincount(np.arange(len(values)).repeat(lengths), flat, len(values))
+        """Check the probabilities of the `used` rows, and give all as logits, with their names."""
+        flat = numbers(values.flatten())
+        lengths = lengths_of(values)
+        shown = self._fields.shown("probabilities")
+        in_range = (flat >= 0) & (flat <= 1 + ROUNDING_SLACK)
+        verdicts.reject(used & _any(values, ~in_range), f"{shown} must be numbers from 0 to 1")
+        flat = np.nan_to_num(flat).clip(0, 1)
+
+        # A ranking by name and a lone probability leave classes out, so only they may add up to less than 1.
+        named = present(names)
         single = (lengths == 1) & ~named
-        short = (total < 1 - SUM_TOLERANCE) & ~named & ~single
-        verdicts.reject(
-            used & present(values) & (short | (total > 1 + SUM_TOLERANCE) | ((total == 0) & named)),
-            f"{name} do not add up to 1",
-        )
+        partial = named | single
+        total = np.bincount(np.arange(len(values)).repeat(lengths), flat, len(values))
+        too_little = ((total < 1 - SUM_TOLERANCE) & ~partial) | ((total == 0) & named)
+        too_much = total > 1 + SUM_TOLERANCE
+        verdicts.reject(used & present(values) & (too_little | too_much), f"{shown} do not add up to 1")
+
         # A ranking gains an entry for what it leaves out, and a lone probability gains the negative class before it.
-        ends, grown = lengths.cumsum(), named | single
-        flat = np.insert(flat, (ends - single)[grown], (1 - total[grown]).round(12).clip(0))
+        ends = lengths.cumsum()
+        places = np.where(single, ends - 1, ends)
+        left_out = (1 - total[partial]).round(PROBABILITY_DIGITS).clip(0)
+        flat = np.insert(flat, places[partial], left_out)
         if named.any():
-            sizes = lengths_of(names)
-            place = np.insert(np.arange(sizes.sum()), sizes.cumsum()[named], sizes.sum())
-            names = lists(pa.concat_arrays([names.flatten(), pa.array([REST])]).take(place), sizes + named, named)
-        return lists(logits_of(flat), lengths + grown, present(values)), names
+            names = _with_rest(names, named)
+        return lists(logits_of(flat), np.where(partial, lengths + 1, lengths), present(values)), names
+
+
+def _not_plain_lists(values: pa.Array, mentioned: Array, text: pa.Array) -> Array:
+    """Which rows the typed parse may have missed or misread. It gives null for a pair, and 1 or 0 for true or false."""
+    flat = numbers(values.flatten())
+    odd = mentioned | _any(values, np.isnan(flat))
+    suspects = np.flatnonzero(_any(values, (flat == 0) | (flat == 1)))
+    odd[suspects] |= flags(pc.match_substring_regex(text.take(suspects), r"[\[,]\s*(true|false)"))
+    return odd
+
+
+def _replace_rows(column: pa.Array, rows: Array, replacements: pa.ChunkedArray) -> pa.Array:
+    """`column` with the rows in the mask taken in turn from `replacements`."""
+    places = np.where(rows, len(column) + rows.cumsum() - 1, np.arange(len(column)))
+    return pa.concat_arrays([column, whole(replacements).cast(column.type)]).take(places)
+
+
+def _with_rest(names: pa.Array, named: Array) -> pa.Array:
+    """`names` with `REST` at the end of each row in the mask `named`."""
+    sizes = lengths_of(names)
+    pool = pa.concat_arrays([names.flatten(), pa.array([REST])])
+    rest_place = sizes.sum()
+    places = np.insert(np.arange(rest_place), sizes.cumsum()[named], rest_place)
+    return lists(pool.take(places), np.where(named, sizes + 1, sizes), named)
 
 
 def _only(values: pa.Array, keep: Array) -> pa.Array:
-    """Null for the other rows."""
-    return values.take(pa.array(np.arange(len(values)), mask=~keep)) if (present(values) & ~keep).any() else values
+    """`values` with null outside the mask `keep`."""
+    if not (present(values) & ~keep).any():
+        return values
+    return values.take(pa.array(np.arange(len(values)), mask=~keep))
 
 
 def _or_score(logits: pa.Array, score: Array) -> pa.Array:
+    """`logits`, with a binary model's two for each row that has only a score."""
     given = ~np.isnan(score)
     return pc.coalesce(logits, matrix_column(binary_logits(score[given]), given))
 

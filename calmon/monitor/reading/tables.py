@@ -13,7 +13,13 @@ from calmon.monitor.classes import fold
 from calmon.monitor.reading.mapping import SCORE_LISTS, FieldMap
 from calmon.storage.session import Session, scratch_session
 
-_WIDE = {"logits": "logits?", "probabilities": "probabilit(?:y|ies)|probas?|probs?"}
+# How the names start, when scores take one column for each class.
+_WIDE_PREFIXES = {"logits": "logits?", "probabilities": "probabilit(?:y|ies)|probas?|probs?"}
+_REQUIRED = {
+    "inference": ("request_id", "timestamp"),
+    "feedback": ("request_id", "resolved_intent"),
+    "validation": ("label",),
+}
 
 
 def _plain(name: str) -> str:
@@ -27,67 +33,96 @@ class Layout:
     """
 
     def __init__(self, header: Sequence[str], fields: FieldMap) -> None:
-        self._header, self._fields = header, fields
+        self._header = header
+        self._plain_header = [_plain(name) for name in header]
+        self._fields = fields
+        self._session: Session | None = None
         self.columns: dict[str, int] = {}
         self.wide: dict[str, dict[str, int]] = {}
+        """For a score field that takes one column per class, each class's column."""
         self.repeated: list[str] = []
-        plain = [_plain(name) for name in header]
         for field, path in fields.paths.items():
             wanted = ".".join(path)
-            found = [i for i, name in enumerate(header) if name.strip() == wanted]
-            if found := found or [i for i, name in enumerate(plain) if name and name == _plain(wanted)]:
+            found = self._columns_named(wanted)
+            if found:
                 self.columns[field] = found[0]
-                self.repeated += [wanted] * (len(found) > 1)
+                if len(found) > 1:
+                    self.repeated.append(wanted)
             elif field in SCORE_LISTS:
-                pattern = re.compile(
-                    rf"(?:{_WIDE[field]}|{re.escape(wanted)})(?:[_.\[ ]|(?=\d))(.+?)\]?", re.IGNORECASE
-                )
-                matches = {match[1]: i for i, name in enumerate(header) if (match := pattern.fullmatch(name.strip()))}
-                self.wide |= {field: matches} if matches else {}
-        self._session: Session | None = None
+                by_class = self._columns_by_class(field, wanted)
+                if by_class:
+                    self.wide[field] = by_class
+
+    @property
+    def wide_columns(self) -> set[int]:
+        """The columns that each hold one class's score."""
+        return {index for by_class in self.wide.values() for index in by_class.values()}
 
     @property
     def missing(self) -> list[str]:
         """The required fields that have no column."""
-        needed = {
-            "inference": ("request_id", "timestamp"),
-            "feedback": ("request_id", "resolved_intent"),
-            "validation": ("label",),
-        }
-        absent = [
-            field for field in needed[self._fields.kind] if field in self._fields.paths and field not in self.columns
-        ]
-        return [".".join(self._fields.paths[field]) for field in absent]
+        paths = self._fields.paths
+        absent = [field for field in _REQUIRED[self._fields.kind] if field in paths and field not in self.columns]
+        return [".".join(paths[field]) for field in absent]
 
     def records(self, columns: Sequence[pa.Array]) -> pa.Array:
         """One JSON object per row. Columns that no field uses are kept, for a replay from the quarantine."""
         if self.repeated:
             raise CalmonError(f"the column {self.repeated[0]!r} appears more than once")
-        tree: dict[str, Any] = {}
+        tree = self._tree(columns)
+        self._add_unused(tree, columns)
+        if self._session is None:
+            self._session = scratch_session()
+        rows = pa.table({"cells": _nested(tree)})
+        lines = self._session.table("SELECT to_json(cells)::VARCHAR AS line FROM rows", rows=rows)["line"]
+        return whole(lines).cast(pa.binary())
+
+    def _columns_named(self, wanted: str) -> list[int]:
+        """The columns of exactly this name, or else those that differ only in case, spacing and punctuation."""
+        exact = [i for i, name in enumerate(self._header) if name.strip() == wanted]
+        if exact:
+            return exact
+        plain_wanted = _plain(wanted)
+        return [i for i, name in enumerate(self._plain_header) if name and name == plain_wanted]
+
+    def _columns_by_class(self, field: str, wanted: str) -> dict[str, int]:
+        """Columns such as `logit_faq`, `logit.3`, `logit[3]` or `logit3`, by the class that each names."""
+        prefix = f"{_WIDE_PREFIXES[field]}|{re.escape(wanted)}"
+        pattern = re.compile(rf"(?:{prefix})(?:[_.\[ ]|(?=\d))(.+?)\]?", re.IGNORECASE)
+        by_class = {}
+        for index, name in enumerate(self._header):
+            if match := pattern.fullmatch(name.strip()):
+                by_class[match[1]] = index
+        return by_class
+
+    def _tree(self, columns: Sequence[pa.Array]) -> dict[str, Any]:
+        """Nested dicts in the shape of a record, with each field's column at its mapped path."""
         placed = {field: columns[index] for field, index in self.columns.items()}
-        for field, members in self.wide.items():
-            if all(name.isdecimal() for name in members):
-                placed[field] = {int(name): columns[members[name]] for name in sorted(members, key=int)}
+        for field, by_class in self.wide.items():
+            if all(name.isdecimal() for name in by_class):
+                placed[field] = {int(name): columns[by_class[name]] for name in sorted(by_class, key=int)}
             else:
-                placed[field] = {name: columns[index] for name, index in members.items()}
+                placed[field] = {name: columns[index] for name, index in by_class.items()}
+        tree: dict[str, Any] = {}
         for field, column in placed.items():
             *parents, leaf = self._fields.paths[field]
             branch = tree
             for key in parents:
                 branch = branch.setdefault(key, {})
             branch[leaf] = column
-        used = {*self.columns.values(), *(index for members in self.wide.values() for index in members.values())}
-        for index, name in enumerate(self._header):
-            if index not in used and name.strip() and name.strip().lower() not in map(str.lower, tree):
-                tree[name.strip()] = columns[index]
-        self._session = self._session or scratch_session()
-        rows = pa.table({"cells": _nested(tree)})
-        return whole(self._session.table("SELECT to_json(cells)::VARCHAR AS line FROM rows", rows=rows)["line"]).cast(
-            pa.binary()
-        )
+        return tree
+
+    def _add_unused(self, tree: dict[str, Any], columns: Sequence[pa.Array]) -> None:
+        """Add the other columns under their own names, unless the tree has that name in any letter case."""
+        used = set(self.columns.values()) | self.wide_columns
+        for index, heading in enumerate(self._header):
+            name = heading.strip()
+            if index not in used and name and name.lower() not in map(str.lower, tree):
+                tree[name] = columns[index]
 
 
 def _nested(node: Any) -> pa.Array:
+    """A tree of columns as one column. Keys that are names make a struct; numbers make the text of a JSON list."""
     if not isinstance(node, dict):
         return node
     parts = [_nested(part) for part in node.values()]

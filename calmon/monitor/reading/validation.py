@@ -18,72 +18,116 @@ from calmon.monitor.reading.parser import Parser
 from calmon.schemas.artifact import check_classes
 from calmon.schemas.config import Config
 
+# A class is usually predicted as another when this holds for a clear majority of its rows, and for more than a few.
+_USUAL_SHARE = 0.6
+_USUAL_ROWS = 10
+_MAX_OUTSIDE_SHARE = 0.5  # a few labels may be new classes, but when most are, the class list is wrong
+_CLOSING_ROWS = ("total", "grand_total", "sum", "average")  # what a spreadsheet calls its last row
+# How much of a list a message quotes: enough to recognise it.
+_SHOWN_NAMES = 5
+_SHOWN_CHARACTERS = 300
+
+_Place = tuple[str, int]
+"""A row's file and line."""
+
 
 def read_sample(pattern: str, classes: Sequence[str] | None = None, config: Config | None = None) -> Sample:
-    """Rows with no label are left out. A bad row is an error, since all later comparisons rest on this sample.
+    """Read the labelled scores in a file, a folder or a glob.
 
-    `classes` may be left out when the scores are named, or the labels are indices.
+    Rows with no label are left out. A bad row is an error, since all later comparisons rest on this sample. `classes`
+    may be left out when the scores are named, or the labels are indices.
     """
-    config = config or Config()
-    parser, tables, places = Parser("validation", config), [], []
+    rows, places = _read_rows(pattern, config or Config())
+    names = tuple(name.strip() for name in classes) if classes else _own_classes(rows)
+    check_classes(names)
+    logits = _logits(rows, names, places)
+    labels, labelled = _labels(rows, names, pattern)
+    _check_order(names, logits.argmax(1), labels, pattern)
+    weights = np.nan_to_num(numbers(rows["weight"]), nan=1)
+    segments = {field: column for field, column in segment_columns(rows).items() if list(column.names) != [NO_VALUE]}
+    return Sample(names, lift_zeros(logits), labels, weights, segments).take(labelled)
+
+
+def _read_rows(pattern: str, config: Config) -> tuple[pa.Table, list[_Place]]:
+    parser = Parser("validation", config)
+    tables = []
+    places: list[_Place] = []
     for path in expand([pattern]):
         for chunk in file_chunks(path, "validation", config):
             parsed = parser.parse(chunk, Catalog(), 0)
-            for reject in parsed.rejects.slice(0, 1).to_pylist():
+            if len(parsed.rejects):
+                (reject,) = parsed.rejects.slice(0, 1).to_pylist()
                 raise CalmonError(f"{reject['source']}, line {reject['position']}: {reject['reason']}")
             tables.append(parsed.rows)
             places += [(chunk.source, position) for position in chunk.positions[parsed.good].tolist()]
     if not places:
         raise CalmonError(f"{pattern}: it has no rows")
-    rows = stacked(tables)
-    names = tuple(name.strip() for name in classes) if classes else _own_classes(rows)
-    check_classes(names)
-    fits, logits = aligned(rows, names)
-    for row in np.flatnonzero(~fits)[:1].tolist():
-        given = rows["names"][row].as_py()
-        found = (
-            f"scores for {', '.join(n for n in given if n != REST)[:300]}"
-            if given
-            else f"{lengths_of(rows['logits'])[row]} scores"
-        )
-        raise CalmonError(
-            "{}, line {}: ".format(*places[row])
-            + f"it has {found}, but the {len(names)} classes are {', '.join(names)[:300]}"
-        )
-    labels, labelled = _labels(rows, names, pattern)
-    _check_order(names, logits.argmax(1), labels, pattern)
-    segments = {field: column for field, column in segment_columns(rows).items() if list(column.names) != [NO_VALUE]}
-    return Sample(names, lift_zeros(logits), labels, np.nan_to_num(numbers(rows["weight"]), nan=1), segments).take(
-        labelled
-    )
+    return stacked(tables), places
+
+
+def _logits(rows: pa.Table, classes: tuple[str, ...], places: list[_Place]) -> Array:
+    """The logits in class order. The first row whose scores do not fit the classes is an error."""
+    fits, logits = aligned(rows, classes)
+    if fits.all():
+        return logits
+    row = int(np.flatnonzero(~fits)[0])
+    source, line = places[row]
+    given = rows["names"][row].as_py()
+    if given:
+        found = "scores for " + ", ".join(name for name in given if name != REST)[:_SHOWN_CHARACTERS]
+    else:
+        found = f"{lengths_of(rows['logits'])[row]} scores"
+    expected = ", ".join(classes)[:_SHOWN_CHARACTERS]
+    raise CalmonError(f"{source}, line {line}: it has {found}, but the {len(classes)} classes are {expected}")
 
 
 def _check_order(classes: tuple[str, ...], predicted: Array, labels: Array, pattern: str) -> None:
-    """Classes that mostly take each other's predictions were listed in the wrong order."""
-    width = len(classes)
-    pairs, counts = np.unique(labels[labels >= 0] * width + predicted[labels >= 0], return_counts=True)
-    totals = np.bincount(pairs // width, counts, width)[pairs // width]
-    usual = dict(divmod(pair, width) for pair in pairs[(counts > 0.6 * totals) & (counts >= 10)].tolist())
-    moved = {true: said for true, said in usual.items() if true != said}
-    while stray := [true for true, said in moved.items() if said not in moved]:
-        moved = {true: said for true, said in moved.items() if true not in stray}
-    if moved:
-        swaps = "; ".join(f"{classes[true]} is predicted as {classes[said]}" for true, said in list(moved.items())[:5])
+    """Refuse classes that mostly take each other's predictions, since they were listed in the wrong order."""
+    usual = _usual_predictions(len(classes), predicted, labels)
+    swapped = _cycles({true: said for true, said in usual.items() if true != said})
+    if swapped:
+        examples = list(swapped.items())[:_SHOWN_NAMES]
+        swaps = "; ".join(f"{classes[true]} is predicted as {classes[said]}" for true, said in examples)
         raise CalmonError(f"{pattern}: the classes seem to be in another order than the scores, since mostly {swaps}")
 
 
+def _usual_predictions(width: int, predicted: Array, labels: Array) -> dict[int, int]:
+    """The class that each true class is usually predicted as, for those that have one."""
+    known = labels >= 0
+    pairs, counts = np.unique(labels[known] * width + predicted[known], return_counts=True)
+    true, said = np.divmod(pairs, width)
+    class_sizes = np.bincount(true, counts, width)
+    usual = (counts > _USUAL_SHARE * class_sizes[true]) & (counts >= _USUAL_ROWS)
+    return dict(zip(true[usual].tolist(), said[usual].tolist(), strict=True))
+
+
+def _cycles(moves: dict[int, int]) -> dict[int, int]:
+    """The moves that lead into a cycle. A wrong order makes cycles; a class that is merely weak does not."""
+    while True:
+        kept = {start: end for start, end in moves.items() if end in moves}
+        if len(kept) == len(moves):
+            return kept
+        moves = kept
+
+
 def _own_classes(rows: pa.Table) -> tuple[str, ...]:
+    """The classes that the file itself shows: the scores' names, or else their indices."""
     if rows["names"].null_count < len(rows):
         return tuple(name for name in categories(whole(rows["names"]).flatten()).names if name != REST)
-    if not all(
-        is_placeholder(name) or fold(name) in ("true", "false") or fold(name).isdecimal()
-        for name in categories(rows["label"]).names
-    ):
+    if any(_is_class_name(label) for label in categories(rows["label"]).names):
         raise CalmonError("the scores have no names, so give the classes in their order with --classes")
-    return tuple(map(str, range(lengths_of(rows["logits"])[0])))
+    width = lengths_of(rows["logits"])[0]
+    return tuple(str(index) for index in range(width))
+
+
+def _is_class_name(label: str) -> bool:
+    """Whether a label is a name, and not an index, true or false, or a word for no label."""
+    word = fold(label)
+    return not (is_placeholder(label) or word in ("true", "false") or word.isdecimal())
 
 
 def _labels(rows: pa.Table, classes: tuple[str, ...], pattern: str) -> tuple[Array, Array]:
+    """Each row's class, or -1, and whether it has a label at all. Labels that name no class may be indices."""
     column = categories(rows["label"])
     indices = class_indices(column.names, classes)
     given = np.array(
@@ -96,10 +140,13 @@ def _labels(rows: pa.Table, classes: tuple[str, ...], pattern: str) -> tuple[Arr
         )
     if (indices < 0).all() and all(word.isdecimal() and int(word) < len(classes) for word in words):
         indices[given] = [int(word) for word in words]
-    labels, labelled = indices[column.codes], given[column.codes]
-    if labels[-1] < 0 and fold(column.names[column.codes[-1]]) in ("total", "grand_total", "sum", "average"):
-        labelled[-1] = False  # a spreadsheet's closing row
-    if np.mean(labels[labelled] < 0) > 0.5:
-        strangers = [name for name, index, keep in zip(column.names, indices, given, strict=True) if keep and index < 0]
-        raise CalmonError(f"{pattern}: most labels are neither classes nor indices from 0: {', '.join(strangers[:5])}")
+    labels = indices[column.codes]
+    labelled = given[column.codes]
+    last_label = column.names[column.codes[-1]]
+    if labels[-1] < 0 and fold(last_label) in _CLOSING_ROWS:
+        labelled[-1] = False
+    if np.mean(labels[labelled] < 0) > _MAX_OUTSIDE_SHARE:
+        outside = [name for name, index, keep in zip(column.names, indices, given, strict=True) if keep and index < 0]
+        examples = ", ".join(outside[:_SHOWN_NAMES])
+        raise CalmonError(f"{pattern}: most labels are neither classes nor indices from 0: {examples}")
     return labels, labelled

@@ -6,7 +6,7 @@ from calmon.calibration.scores import Array
 
 
 class Verdicts:
-    """A record keeps the first reason that it is given."""
+    """Marks a chunk's records as good, rejected or empty. A record keeps the first reason that it is given."""
 
     def __init__(self, size: int) -> None:
         self.good = np.ones(size, bool)
@@ -14,14 +14,16 @@ class Verdicts:
         self.empty = 0
 
     def reject(self, rows: Array, reason: str) -> None:
-        """`rows` is a mask."""
+        """Reject the records in the mask `rows` that are still good."""
         if rows.any():
             self.reasons.update(dict.fromkeys(np.flatnonzero(rows & self.good).tolist(), reason))
             self.good &= ~rows
 
     def reject_one(self, row: int, reason: str) -> None:
+        """Reject the record at this index, if it is still good."""
         if self.good[row]:
-            self.good[row], self.reasons[row] = False, reason
+            self.good[row] = False
+            self.reasons[row] = reason
 
     def skip(self, rows: Array) -> None:
         """Set aside records that are sound but say nothing."""
