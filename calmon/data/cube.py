@@ -15,6 +15,7 @@ Slice = tuple[str, str]
 
 OVERALL = ""
 WHOLE: Slice = (OVERALL, "")
+"""The slice of all of a model's traffic. It sorts before any other."""
 # Fields that hold histograms and label breakdowns in the same layout as segments.
 STEP = "@step"  # confidence on the threshold grid
 MARGIN = "@margin"
@@ -25,11 +26,12 @@ OUTSIDE = "@outside"  # labels outside the class list
 TOP_LABEL = "@top:"  # prefixes a field of a binary model whose cells are bins of top confidence, as other models' are
 
 Packed = list[tuple[str, str, int, list[float]]]
+"""A field, its value, a cell and that cell's measures, for each cell that is not empty."""
 
 
 @dataclass(frozen=True)
 class Cube:
-    """`cells` has the axes period and slice. The whole model is always slice 0."""
+    """Sums by period and slice of traffic, which are the leading axes of `cells`. The whole model is slice 0."""
 
     slices: list[Slice]
     cells: Cells
@@ -38,11 +40,13 @@ class Cube:
     def of(
         cls, slices: Sequence[Slice], periods: int, index: tuple[Array, Array, Array], values: Array, width: int = CELLS
     ) -> Self:
-        """From distinct (period, slice, cell) positions and a column of measures for each."""
+        """Build a cube from distinct (period, slice, cell) positions and a column of measures for each."""
+        period_index, slice_index, cell_index = index
         order = sorted({WHOLE, *slices})
         place = {name: i for i, name in enumerate(order)}
+        sorted_places = np.array([place[name] for name in slices], np.intp)
         data = np.zeros((len(MEASURES), periods, len(order), width))
-        data[:, index[0], np.array([place[name] for name in slices], np.intp)[index[1]], index[2]] = values
+        data[:, period_index, sorted_places[slice_index], cell_index] = values
         return cls(order, Cells(data))
 
     @cached_property
@@ -51,26 +55,34 @@ class Cube:
 
     @property
     def overall(self) -> Cells:
+        """The whole model's cells, by period."""
         return self.cells[:, 0]
 
     def values(self, field: str) -> list[str]:
+        """The values of `field` that have a slice here."""
         return [value for name, value in self.slices if name == field]
 
     def pick(self, slices: Iterable[Slice]) -> Cells:
         """These slices in this order, with zeros for those that are not here."""
         places = np.array([self._places.get(name, -1) for name in slices], np.intp)
-        return Cells(self.cells.data[:, :, places] * (places >= 0)[:, None])
+        found = places >= 0
+        return Cells(self.cells.data[:, :, places] * found[:, None])
 
     def field(self, field: str, values: Iterable[object]) -> Cells:
+        """The slices of these values of `field`, as `pick` gives them."""
         return self.pick((field, str(value)) for value in values)
 
     def pack(self) -> Packed:
         """The first period, in a form that JSON can hold."""
         data = self.cells.data[:, 0]
-        return [(*self.slices[s], c, data[:, s, c].tolist()) for s, c in np.argwhere(data.any(0)).tolist()]
+        filled = np.argwhere(data.any(0)).tolist()
+        return [(*self.slices[place], cell, data[:, place, cell].tolist()) for place, cell in filled]
 
     @classmethod
     def unpack(cls, packed: Packed) -> Self:
-        index = (np.zeros(len(packed), np.intp), np.arange(len(packed)), np.array([row[2] for row in packed], np.intp))
-        values = np.array([row[3] for row in packed]).reshape(-1, len(MEASURES)).T
-        return cls.of([(row[0], row[1]) for row in packed], 1, index, values)
+        """The cube of one period that `pack` wrote."""
+        slices = [(field, value) for field, value, _, _ in packed]
+        cell_index = np.array([cell for _, _, cell, _ in packed], np.intp)
+        values = np.array([measures for _, _, _, measures in packed]).reshape(-1, len(MEASURES)).T
+        period_index = np.zeros(len(packed), np.intp)
+        return cls.of(slices, 1, (period_index, np.arange(len(packed)), cell_index), values)

@@ -10,6 +10,8 @@ from msgspec import Struct
 Severity = Literal["page", "ticket"]
 State = Literal["ok", "too_little_data", "pending", "firing", "resolved"]
 
+_KEY_CHARACTERS = 16  # 64 bits of a SHA-256: short to read, and too many for a monitor's alerts to collide
+
 
 class Alert(Struct, kw_only=True):
     """The state of one rule, for one model version and segment; or a notice, which has the state `notice`.
@@ -37,6 +39,7 @@ class Alert(Struct, kw_only=True):
 
     @property
     def key(self) -> str:
+        """Names this rule, model version and segment, and stays the same through every change of state."""
         return alert_key(self.rule, self.model_version, self.segment)
 
     @property
@@ -47,15 +50,19 @@ class Alert(Struct, kw_only=True):
     @property
     def scope(self) -> str:
         """Who is affected, in words."""
-        return " ".join([self.model_version or "calmon", *(f"{name}={value}" for name, value in self.segment.items())])
+        segment = [f"{name}={value}" for name, value in self.segment.items()]
+        return " ".join([self.model_version or "calmon", *segment])
 
     @property
     def title(self) -> str:
+        """A one-line heading: the state, the rule and who is affected."""
         return f"[{self.state}] {self.rule}: {self.scope}"
 
 
 def alert_key(rule: str, model_version: str, segment: dict[str, str]) -> str:
-    return hashlib.sha256(json.dumps([rule, model_version, sorted(segment.items())]).encode()).hexdigest()[:16]
+    """The `Alert.key` for these parts: a short hash that does not depend on the order of the segment's fields."""
+    identity = json.dumps([rule, model_version, sorted(segment.items())])
+    return hashlib.sha256(identity.encode()).hexdigest()[:_KEY_CHARACTERS]
 
 
 class Matcher(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -67,13 +74,15 @@ class Matcher(Struct, kw_only=True, forbid_unknown_fields=True):
     segment: dict[str, str] = {}
 
     def matches(self, alert: Alert) -> bool:
-        return (
-            (not self.rules or alert.rule in self.rules)
-            and (not self.severities or alert.severity in self.severities)
-            and (alert.model_version == self.model_version or fnmatchcase(alert.model_version, self.model_version))
-            and all(
-                name in alert.segment and value in ("*", alert.segment[name]) for name, value in self.segment.items()
-            )
+        """Whether every part selects `alert`. `model_version` is an exact name or a glob."""
+        if self.rules and alert.rule not in self.rules:
+            return False
+        if self.severities and alert.severity not in self.severities:
+            return False
+        if alert.model_version != self.model_version and not fnmatchcase(alert.model_version, self.model_version):
+            return False
+        return all(
+            name in alert.segment and value in ("*", alert.segment[name]) for name, value in self.segment.items()
         )
 
 

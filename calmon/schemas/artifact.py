@@ -15,8 +15,10 @@ from calmon.schemas import limits
 from calmon.schemas.records import Probability
 
 FORMAT_VERSION = 1
+"""The format that is written, and the newest that is read."""
 NEVER = 1.01
 """A threshold that no confidence reaches."""
+_FILE_NAME_CHARACTERS = 200  # file systems commonly allow 255 bytes, and a suffix needs room
 
 Positive = Annotated[float, Meta(gt=0)]
 Threshold = Annotated[float, Meta(ge=0, le=NEVER)]
@@ -88,7 +90,8 @@ class Artifact(Struct, frozen=True, kw_only=True):
         check_classes(self.classes)
         if not _fits(self.parameters, len(self.classes)):
             raise CalmonError(f"the calibrator's parameters do not fit {len(self.classes)} classes")
-        if unknown := {*self.policy.class_thresholds, *self.policy.high_risk} - set(self.classes):
+        unknown = {*self.policy.class_thresholds, *self.policy.high_risk} - set(self.classes)
+        if unknown:
             raise CalmonError(f"the policy names classes that the model lacks: {', '.join(sorted(unknown))}")
 
     @property
@@ -98,6 +101,7 @@ class Artifact(Struct, frozen=True, kw_only=True):
 
 
 def check_classes(classes: tuple[str, ...]) -> None:
+    """Raise `CalmonError` unless these can be a model's classes: distinct, named, and not too few or too many."""
     if not 2 <= len(classes) <= limits.CLASSES:
         raise CalmonError(f"a model has 2 to {limits.CLASSES:,} classes, not {len(classes):,}")
     if "" in classes or len(set(classes)) < len(classes):
@@ -105,6 +109,7 @@ def check_classes(classes: tuple[str, ...]) -> None:
 
 
 def _fits(parameters: Calibrator, classes: int) -> bool:
+    """Whether the parameters have the sizes that this many classes need."""
     curves = 1 if classes == 2 else classes
     match parameters:
         case Temperature(temperature) | GroupTemperature(temperature=temperature):
@@ -123,8 +128,11 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def dump_artifact(artifact: Artifact) -> bytes:
+    """The artifact as indented JSON, with the checksum that `load_artifact` verifies."""
+    # The checksum is of the document as a reader will decode it.
     document = msgspec.json.decode(msgspec.json.encode(artifact))
-    return msgspec.json.format(msgspec.json.encode(document | {"checksum": _checksum(document)})) + b"\n"
+    document["checksum"] = _checksum(document)
+    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
 
 def load_artifact(content: bytes) -> Artifact:
@@ -136,7 +144,8 @@ def load_artifact(content: bytes) -> Artifact:
             raise CalmonError(
                 f"the artifact has format {version}; this calmon reads up to {FORMAT_VERSION}. Upgrade it"
             )
-        if document.pop("checksum", None) != _checksum(document):
+        stated_checksum = document.pop("checksum", None)
+        if stated_checksum != _checksum(document):
             raise CalmonError("the artifact is corrupt: its checksum does not match its content")
         return msgspec.convert(document, Artifact)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -146,9 +155,11 @@ def load_artifact(content: bytes) -> Artifact:
 def file_name(name: str) -> str:
     """`name` as one harmless path component."""
     quoted = quote(name, safe="")
-    if len(quoted) > 200:
+    if len(quoted) > _FILE_NAME_CHARACTERS:
         return hashlib.sha256(name.encode()).hexdigest()
-    return "%2E" + quoted[1:] if quoted.startswith(".") else quoted
+    if quoted.startswith("."):  # it would be hidden, or name the folder above
+        return "%2E" + quoted[1:]
+    return quoted
 
 
 def active_path(state: Path, model_version: str) -> Path:

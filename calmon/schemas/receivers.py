@@ -23,12 +23,14 @@ class Secret(Struct, forbid_unknown_fields=True):
             raise ValueError("a secret takes exactly one of `env` and `file`")
 
     def read(self) -> str:
+        """The secret, without the space around it. Raises `CalmonError` if it is unreadable or empty."""
         try:
             value = os.environ.get(self.env, "") if self.env else Path(self.file or "").read_text("utf-8-sig")
         except (OSError, UnicodeDecodeError):
             raise CalmonError(f"cannot read the secret in {self.file}") from None
         if not value.strip():
-            raise CalmonError(f"the secret in {'$' + self.env if self.env else self.file} is not set")
+            where = f"${self.env}" if self.env else self.file
+            raise CalmonError(f"the secret in {where} is not set")
         return value.strip()
 
 
@@ -38,28 +40,37 @@ class _Receiver(Struct, tag_field="type", kw_only=True, forbid_unknown_fields=Tr
 
 
 class Webhook(_Receiver, tag="webhook"):
+    """A URL that is posted each alert as JSON. `token` is sent as a bearer token."""
+
     url: Url | Secret
     token: Secret | None = None
 
 
 class Slack(_Receiver, tag="slack"):
+    """A Slack incoming webhook. Its URL is all that it takes to post there, so it must be a secret."""
+
     url: Secret
 
 
 class PagerDuty(_Receiver, tag="pagerduty"):
+    """A PagerDuty service, through the Events API v2. As a catch-all it gets pages only."""
+
     routing_key: Secret
     url: Url = "https://events.pagerduty.com/v2/enqueue"
 
 
 class Alertmanager(_Receiver, tag="alertmanager"):
-    """One instance. List each member of a cluster as a receiver of its own."""
+    """One Alertmanager instance. List each member of a cluster as a receiver of its own."""
 
     url: Url | Secret
     token: Secret | None = None
     resend_seconds: Annotated[float, Meta(gt=0)] = 60
+    """How often firing alerts are sent again, since Alertmanager resolves one that it stops hearing of."""
 
 
 class KafkaTopic(_Receiver, tag="kafka"):
+    """A topic that alerts are published to as JSON, on the brokers of `[kafka]`."""
+
     topic: str
 
 
@@ -67,5 +78,8 @@ Receiver = Webhook | Slack | PagerDuty | Alertmanager | KafkaTopic
 
 
 class Route(Matcher, kw_only=True):
+    """Sends the alerts that it matches to the named receivers."""
+
     receivers: Annotated[list[str], Meta(min_length=1)]
     repeat_hours: Annotated[float, Meta(gt=0)] | None = None
+    """How long until an alert that still fires is sent again. None takes the default for its severity."""

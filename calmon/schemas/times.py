@@ -8,9 +8,11 @@ from calmon.errors import CalmonError
 HOUR = 3600
 DAY = 24 * HOUR
 HOUR_MS = 1000 * HOUR
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": HOUR, "d": DAY}
 
 
 def hour_of(time: float) -> int:
+    """The hour that holds `time`, counted from the epoch."""
     return int(time // HOUR)
 
 
@@ -20,6 +22,7 @@ def hour_after(time: float) -> int:
 
 
 def iso(time: float) -> str:
+    """Write a time like 2026-04-21T15:00:00Z, dropping any fraction of a second."""
     return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
@@ -46,4 +49,5 @@ def parse_duration(text: str) -> float:
     match = re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?([smhd])", text.strip().lower())
     if not match or not float(match[1]):
         raise CalmonError(f"{text!r} is not a duration; write it like 90m, 12h or 7d")
-    return float(match[1]) * {"s": 1, "m": 60, "h": HOUR, "d": DAY}[match[2]]
+    amount, unit = match.groups()
+    return float(amount) * _UNIT_SECONDS[unit]
