@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from calmon.alerts.rules.table import RULES, runbooks
 from calmon.cli import calmon
-from calmon.web.exporter import METRICS
+from calmon.web.metric_definitions import METRICS
 from calmon.web.openapi import description
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -17,11 +17,13 @@ UNWINDOWED = ("retrain_needed", "baseline_missing", "traffic_missing", "labels_m
 
 
 def table(headings: str, rows: list[tuple[object, ...]]) -> str:
+    """Write a Markdown table. `headings` are separated by commas."""
     names = headings.split(", ")
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [names, ["---"] * len(names), *rows])
 
 
 def rules() -> str:
+    """Write the table of built-in rules and their defaults."""
     rows = [
         (
             f"[`{rule.name}`](runbooks.md#{rule.name})",
@@ -36,20 +38,24 @@ def rules() -> str:
 
 
 def runbook_entries() -> str:
+    """Write a section for each runbook."""
     entry = "## {name}\n\n{means}\n\n**Confirm it.** {confirm}\n\n**What to do.** {action} {do}"
     return "\n\n".join(entry.format(name=name, **text) for name, text in runbooks().items())
 
 
 def prometheus() -> str:
+    """Write the table of Prometheus metrics."""
     rows = [(f"`{name}`", ", ".join(labels), text) for name, (labels, text) in METRICS.items()]
     return table("Metric, Labels, Meaning", rows)
 
 
 def config() -> str:
+    """Quote the config template."""
     return f"```toml\n{files('calmon.schemas').joinpath('calmon.toml').read_text()}```"
 
 
 def api() -> str:
+    """Write the table of HTTP routes."""
     paths = description()["paths"].items()
     return table(
         "Request, Meaning",
@@ -58,6 +64,7 @@ def api() -> str:
 
 
 def commands(group: click.Group = calmon, prefix: str = "calmon") -> str:
+    """Write a section for each command of a group, from its help."""
     sections = []
     for name, command in group.commands.items():
         if isinstance(command, click.Group):
@@ -72,8 +79,11 @@ def commands(group: click.Group = calmon, prefix: str = "calmon") -> str:
             for flag, meaning in filter(None, records)
             if flag.split()[0] not in ("--state", "--config")
         ]
-        parts = [f"## {' '.join([prefix, name, *arguments])}", text, rows and table("Option, Meaning", rows)]
-        sections.append("\n\n".join(filter(None, parts)))
+        sections.append(f"## {' '.join([prefix, name, *arguments])}")
+        if text:
+            sections.append(text)
+        if rows:
+            sections.append(table("Option, Meaning", rows))
     return "\n\n".join(sections)
 
 
@@ -88,6 +98,8 @@ BLOCKS = {
 
 
 def generated() -> dict[Path, str]:
+    """Give the content that each page and schema should have."""
+
     def block(match: re.Match[str]) -> str:
         return f"<!-- {match[1]} -->\n{BLOCKS[match[1]]()}\n<!-- end -->"
 

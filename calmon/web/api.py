@@ -1,17 +1,15 @@
 """The HTTP routes."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-import duckdb
 import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -19,76 +17,62 @@ from calmon.app.operations import OPERATIONS, Operation
 from calmon.app.operations.operation import Access
 from calmon.client.following import etag_of
 from calmon.daemon.daemon import Daemon
-from calmon.daemon.posts import TooLargeError, body_chunk
-from calmon.errors import CalmonError, NotFoundError, UnavailableError
+from calmon.errors import CalmonError, NotFoundError
 from calmon.schemas import limits
 from calmon.schemas.responses import Liveness, Readiness
 from calmon.web.access import Guard
+from calmon.web.bodies import EXPECTED_ERRORS, error_response, json_response, read_body
 from calmon.web.exporter import registry_for
+from calmon.web.ingest import IngestEndpoint
 from calmon.web.openapi import description
 from calmon.web.pages import dashboard_routes
 
 Handler = Callable[[Request], Awaitable[Response]]
 
+# `calmon ingest` sends whole parsed batches, which are far larger than a public body may be.
 _LOCAL_BODY_BYTES = 512 << 20
-_BYTES_IN_FLIGHT = 4 * limits.BODY_BYTES
-_STATUS: dict[type[Exception], int] = {TooLargeError: 413, NotFoundError: 404, UnavailableError: 503}
-
-
-def json_response(content: object, status: int = 200, headers: Any = None) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
 class Api:
+    """Serves a daemon over HTTP: records, calibrators, operations, health, metrics and the dashboard."""
+
     def __init__(self, daemon: Daemon, guard: Guard) -> None:
-        self._daemon, self._service, self._guard = daemon, daemon.service, guard
-        self._metrics, self._in_flight = registry_for(daemon), 0
+        self._daemon = daemon
+        self._service = daemon.service
+        self._guard = guard
+        self._metrics = registry_for(daemon)
 
     def application(self) -> Starlette:
-        routes: list[tuple[str, str, Access | None, Handler]] = [
-            ("POST", "/v1/inferences", "write", partial(self._ingest, "inference")),
-            ("POST", "/v1/feedback", "write", partial(self._ingest, "feedback")),
-            ("GET", "/v1/calibrators/{model_version:path}/active", "read", self._active),
-            ("GET", "/healthz", None, self._healthz),
-            ("GET", "/readyz", None, self._readyz),
-            ("GET", "/metrics", "read", self._scrape),
-            ("GET", "/openapi.json", "read", self._openapi),
-            *((op.method, op.path, op.access, partial(self._operate, op)) for op in OPERATIONS.values()),
-            *(("GET", path, "read", handler) for path, handler in dashboard_routes(self._service, self._daemon.clock)),
+        """Build the ASGI application."""
+        ingest = IngestEndpoint(self._daemon.posts)
+        routes = [
+            self._route("POST", "/v1/inferences", "write", partial(ingest.post, "inference")),
+            self._route("POST", "/v1/feedback", "write", partial(ingest.post, "feedback")),
+            self._route("GET", "/v1/calibrators/{model_version:path}/active", "read", self._active_calibrator),
+            self._route("GET", "/healthz", None, self._healthz),
+            self._route("GET", "/readyz", None, self._readyz),
+            self._route("GET", "/metrics", "read", self._scrape),
+            self._route("GET", "/openapi.json", "read", self._openapi),
         ]
-        return Starlette(
-            routes=[
-                Route(path, partial(self._guarded, access, handler), methods=[method], name=path)
-                for method, path, access, handler in routes
-            ],
-            exception_handlers=dict.fromkeys((CalmonError, HTTPException, duckdb.Error, ClientDisconnect), _failure),
-        )
+        for operation in OPERATIONS.values():
+            handler = partial(self._run_operation, operation)
+            routes.append(self._route(operation.method, operation.path, operation.access, handler))
+        for path, page in dashboard_routes(self._service, self._daemon.clock):
+            routes.append(self._route("GET", path, "read", page))
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(EXPECTED_ERRORS, error_response))
 
-    async def _guarded(self, access: Access | None, handler: Handler, request: Request) -> Response:
-        if access:
-            self._guard.check(request, access)
-        return await handler(request)
+    def _route(self, method: str, path: str, access: Access | None, handler: Handler) -> Route:
+        """Put a handler behind the guard. With no `access`, anyone may ask."""
 
-    async def _ingest(self, stream: str, request: Request) -> Response:
-        declared = request.headers.get("content-length", "")
-        encoding = request.headers.get("content-encoding", "").lower()
-        size = (
-            min(int(declared), limits.BODY_BYTES) if declared.isdecimal() and not encoding else limits.BODY_BYTES // 8
-        )
-        if self._in_flight + size > _BYTES_IN_FLIGHT:
-            raise UnavailableError("too many large bodies are being read; try again")
-        self._in_flight += size
-        try:
-            body = await _body(request, limits.BODY_BYTES)
-            small = len(body) < limits.RECORD_BYTES and not encoding
-            chunk = body_chunk(body, encoding) if small else await run_in_threadpool(body_chunk, body, encoding)
-            result = await asyncio.wrap_future(self._daemon.posts.submit(stream, chunk))
-        finally:
-            self._in_flight -= size
-        return json_response(result, 422 if result["rejected"] and not result["accepted"] else 200)
+        async def guarded(request: Request) -> Response:
+            if access:
+                self._guard.check(request, access)
+            return await handler(request)
 
-    async def _active(self, request: Request) -> Response:
-        """From memory, so that routers are served whatever the database is doing."""
+        return Route(path, guarded, methods=[method], name=path)
+
+    async def _active_calibrator(self, request: Request) -> Response:
+        """Answer from memory, so that routers are served whatever the database is doing."""
         name = request.path_params["model_version"]
         if (content := self._service.registry.published.get(name)) is None:
             raise NotFoundError(f"model version {name!r} has no baseline; record one with `calmon baseline`")
@@ -101,13 +85,13 @@ class Api:
         return json_response(Liveness(alive=True))
 
     async def _readyz(self, request: Request) -> Response:
-        """Anyone may ask, so the causes are given only to those who may read."""
+        """Name the failing parts. Anyone may ask, so the causes are given only to those who may read."""
         problems = {name: problem for name, problem in self._daemon.problems().items() if problem}
         try:
             self._guard.check(request, "read")
         except HTTPException:
             problems = dict.fromkeys(problems, "failing")
-        return json_response(Readiness(not problems, problems), 503 if problems else 200)
+        return json_response(Readiness(ready=not problems, problems=problems), 503 if problems else 200)
 
     async def _scrape(self, request: Request) -> Response:
         return Response(await run_in_threadpool(generate_latest, self._metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -115,37 +99,22 @@ class Api:
     async def _openapi(self, request: Request) -> Response:
         return json_response(description())
 
-    async def _operate(self, operation: Operation, request: Request) -> Response:
-        local = operation.access == "local"
-        body = await _body(request, _LOCAL_BODY_BYTES if local else limits.RECORD_BYTES)
-        try:
-            given = (msgspec.msgpack if local else msgspec.json).decode(body, type=dict[str, Any]) if body else {}
-        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise CalmonError(f"the body is not a JSON object: {error}") from None
-        result = await run_in_threadpool(
-            operation, self._service, self._daemon.clock(), {**request.query_params, **given, **request.path_params}
-        )
-        return (
-            Response(result, media_type="application/octet-stream")
-            if isinstance(result, bytes)
-            else json_response(result)
-        )
+    async def _run_operation(self, operation: Operation, request: Request) -> Response:
+        """Run an operation on the parameters in the query, the body and the path, of which the later win."""
+        given = {**request.query_params, **await _body_parameters(operation, request), **request.path_params}
+        result = await run_in_threadpool(operation, self._service, self._daemon.clock(), given)
+        if isinstance(result, bytes):
+            return Response(result, media_type="application/octet-stream")
+        return json_response(result)
 
 
-async def _body(request: Request, most: int) -> bytes:
-    declared, parts, size = request.headers.get("content-length", ""), [], 0
-    if not declared.isdecimal() or int(declared) <= most:
-        async for part in request.stream():
-            parts.append(part)
-            if (size := size + len(part)) > most:
-                break
-        else:
-            return b"".join(parts)
-    raise TooLargeError(f"a body is limited to {most:,} bytes; send smaller batches")
-
-
-async def _failure(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return json_response({"error": error.detail}, error.status_code, error.headers)
-    status = 503 if isinstance(error, duckdb.Error) else _STATUS.get(type(error), 400)
-    return json_response({"error": str(error)}, status, {"Retry-After": "5"} if status == 503 else None)
+async def _body_parameters(operation: Operation, request: Request) -> dict[str, Any]:
+    local = operation.access == "local"
+    body = await read_body(request, _LOCAL_BODY_BYTES if local else limits.RECORD_BYTES)
+    if not body:
+        return {}
+    codec = msgspec.msgpack if local else msgspec.json
+    try:
+        return codec.decode(body, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise CalmonError(f"the body is not a JSON object: {error}") from None

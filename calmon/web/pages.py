@@ -13,6 +13,7 @@ from calmon.app.service import Service
 from calmon.dashboard.pages import VIEWS, asset, error_page, live_page, path_of
 from calmon.errors import CalmonError, NotFoundError
 
+_STATIC_FILES = ("calmon.css", "calmon.js", "plotly.min.js")
 # Plotly sets styles inline; scripts come from this server alone.
 _HEADERS = {
     "Content-Security-Policy": (
@@ -26,6 +27,7 @@ _HEADERS = {
 def dashboard_routes(
     service: Service, clock: Callable[[], float]
 ) -> Iterator[tuple[str, Callable[[Request], Awaitable[Response]]]]:
+    """Give the path and the handler of each view and each static file."""
     etag = f'"{version("calmon")}-{version("plotly")}"'
 
     async def page(view: str, request: Request) -> Response:
@@ -41,5 +43,7 @@ def dashboard_routes(
             return Response(None, 304, headers)
         return Response(asset(name), 200, headers, mimetypes.guess_type(name)[0])
 
-    yield from ((path_of(view), partial(page, view)) for view in VIEWS)
-    yield from ((f"/static/{name}", partial(static, name)) for name in ("calmon.css", "calmon.js", "plotly.min.js"))
+    for view in VIEWS:
+        yield path_of(view), partial(page, view)
+    for name in _STATIC_FILES:
+        yield f"/static/{name}", partial(static, name)

@@ -9,7 +9,6 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -18,63 +17,42 @@ from msgspec.structs import replace
 from calmon.app.service import Service
 from calmon.daemon.daemon import Daemon
 from calmon.errors import CalmonError
-from calmon.storage.folder import Owner
+from calmon.storage.folder import Owner, StateFolder
 from calmon.web.access import Guard, is_loopback
 from calmon.web.api import Api
 
 log = logging.getLogger(__name__)
 
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_HIGHEST_PORT = 65535
+# Connections that the kernel holds for a busy daemon. Python's default of 128 is few for a fleet of senders.
+_LISTEN_BACKLOG = 1024
+# How long requests under way may take to finish after a signal.
+_SHUTDOWN_SECONDS = 10
+# Kafka's client is pure Python. At the default 5 ms it would stall each short call of the other threads.
+_THREAD_SWITCH_SECONDS = 0.0001
+# That client also makes a tuple for each record, and by default each 700 of those would start the cycle collector.
+_ALLOCATIONS_PER_COLLECTION = 200_000
+
 
 def serve(service: Service) -> None:
-    """Until SIGTERM or SIGINT. SIGHUP reloads the config."""
-    settings, folder = service.config.server, service.folder
+    """Run the daemon and its HTTP server until SIGTERM or SIGINT. SIGHUP reloads the config."""
+    settings = service.config.server
     listener = _listen(settings.listen)
     host, port = listener.getsockname()[:2]
-    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    address = f"[{reachable}]:{port}" if ":" in reachable else f"{reachable}:{port}"
+    address = _reachable_address(host, port)
     service.evaluator.configure(replace(service.config, server=replace(settings, listen=address)))
-    exposed = not is_loopback(host) or bool(
-        settings.public_url and not is_loopback(urlsplit(settings.public_url).hostname)
-    )
-    guard = Guard(
-        folder.token("CALMON_READ_TOKEN", "read-token"),
-        folder.token("CALMON_TOKEN", "token"),
-        secrets.token_urlsafe(32),
-        exposed,
-    )
-    if guard.read_token == guard.write_token:
-        raise CalmonError("the read token must differ from the write token")
+    guard = _guard(service.folder, host, settings.public_url)
     daemon = Daemon(service)
-    options: dict[str, Any] = {
-        "log_config": None,
-        "log_level": "warning",
-        "access_log": False,
-        "proxy_headers": False,
-        "server_header": False,
-    }
-    server = uvicorn.Server(
-        uvicorn.Config(
-            Api(daemon, guard).application(), lifespan="off", ws="none", timeout_graceful_shutdown=10, **options
-        )
-    )
-
-    def reload() -> None:
-        with suppress(CalmonError):  # it is logged, and shown on the dashboard
-            daemon.reload()
-
-    # uvicorn raises the signal again once it has stopped, which by default would end the process before the rest.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    if hasattr(signal, "SIGHUP"):
-        signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=reload, daemon=True).start())
-    # Kafka's client is pure Python. At the default 5 ms it would stall each short call of the other threads.
-    sys.setswitchinterval(0.0001)
-    # It also makes a tuple for each record, and each 700 of those would start the cycle collector.
+    server = _http_server(Api(daemon, guard))
+    _handle_signals(server, daemon)
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     gc.freeze()
-    gc.set_threshold(200_000)
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+
     daemon.start()
-    folder.announce(Owner(f"http://{address}", guard.local_token, os.getpid()))
-    log.info("serving the dashboard and the API at http://%s, with state in %s", address, folder.path)
+    service.folder.announce(Owner(f"http://{address}", guard.local_token, os.getpid()))
+    log.info("serving the dashboard and the API at http://%s, with state in %s", address, service.folder.path)
     try:
         server.run([listener])
     finally:
@@ -82,15 +60,63 @@ def serve(service: Service) -> None:
     log.info("stopped")
 
 
+def _reachable_address(host: str, port: int) -> str:
+    """Give the HOST:PORT at which this machine reaches a listener."""
+    host = _LOOPBACK_OF_WILDCARD.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _guard(folder: StateFolder, host: str, public_url: str | None) -> Guard:
+    is_published = not is_loopback(urlsplit(public_url).hostname) if public_url else False
+    guard = Guard(
+        read_token=folder.token("CALMON_READ_TOKEN", "read-token"),
+        write_token=folder.token("CALMON_TOKEN", "token"),
+        local_token=secrets.token_urlsafe(nbytes=32),
+        exposed=is_published or not is_loopback(host),
+    )
+    if guard.read_token == guard.write_token:
+        raise CalmonError("the read token must differ from the write token")
+    return guard
+
+
+def _http_server(api: Api) -> uvicorn.Server:
+    config = uvicorn.Config(
+        api.application(),
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+    )
+    return uvicorn.Server(config)
+
+
+def _handle_signals(server: uvicorn.Server, daemon: Daemon) -> None:
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    def reload() -> None:
+        with suppress(CalmonError):  # it is logged, and shown on the dashboard
+            daemon.reload()
+
+    # uvicorn raises the signal again once it has stopped, which by default would end the process before the rest.
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=reload, daemon=True).start())
+
+
 def _listen(address: str) -> socket.socket:
     host, _, port = address.rpartition(":")
-    if not port.isdecimal() or int(port) > 65535:
+    if not port.isdecimal() or int(port) > _HIGHEST_PORT:
         raise CalmonError(f"cannot listen on {address!r}; write it as HOST:PORT")
     host = host.strip("[]") or "127.0.0.1"
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
-        )
+        listener = socket.create_server((host, int(port)), family=family, backlog=_LISTEN_BACKLOG)
     except OSError as error:
         raise CalmonError(f"cannot listen on {address}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
