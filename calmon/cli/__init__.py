@@ -9,13 +9,16 @@ from typing import Any
 
 import click
 
-from calmon.cli import alerts, baseline, calibrators, figures, loading, running, toolbox, upkeep
+from calmon.cli import alerts, backtest, baseline, calibrators, figures, loading, quarantine, running, toolbox, upkeep
 from calmon.errors import CalmonError
 
-_M_ARENA_MAX = -8
+_M_ARENA_MAX = -8  # the parameter's number in glibc's malloc.h
+_MALLOC_ARENAS = 2
 
 
-class _Main(click.Group):
+class _PlainErrorGroup(click.Group):
+    """Shows an expected failure as one message and a failing exit code, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -28,7 +31,8 @@ class _Main(click.Group):
 
 
 @click.group(
-    cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110}
+    cls=_PlainErrorGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(package_name="calmon")
 def calmon() -> None:
@@ -38,18 +42,19 @@ def calmon() -> None:
     """
 
 
-for module in (running, baseline, loading, figures, alerts, calibrators, toolbox, upkeep):
+for module in (running, baseline, loading, backtest, quarantine, figures, alerts, calibrators, toolbox, upkeep):
     for command in module.COMMANDS:
         calmon.add_command(command)
 
 
 def main() -> None:
+    """Tune the process, and run the command that its arguments name."""
     # The matrices here are small, and OpenBLAS's idle threads would spin on the cores that DuckDB needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Arrow's own allocator reserves a gigabyte up front, and keeps what the others could reuse.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if platform.libc_ver()[0] == "glibc":  # it would reserve 64 MB for each thread, and never share what they free
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _MALLOC_ARENAS)
     logging.getLogger("calmon").addHandler(logging.NullHandler())  # only the daemon logs; commands print
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     calmon(prog_name="calmon")

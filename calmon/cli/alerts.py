@@ -20,21 +20,12 @@ if TYPE_CHECKING:
 @options.with_state
 def alerts(client: "StateClient", everything: bool, history: bool, limit: int, as_json: bool) -> None:
     """Show the current alerts, or their history. Rules run in the daemon and in `backtest`, not in `ingest`."""
-    rows = (
-        client.call("GET", "/v1/alerts/history", limit=limit)
-        if history
-        else client.call("GET", "/v1/alerts", everything=everything)
-    )
-    columns = [
-        "since",
-        "state",
-        "severity",
-        "rule",
-        "model=model_version",
-        "segment",
-        "summary",
-        *([] if history else ["silenced", "key"]),
-    ]
+    columns = ["since", "state", "severity", "rule", "model=model_version", "segment", "summary"]
+    if history:
+        rows = client.call("GET", "/v1/alerts/history", limit=limit)
+    else:
+        rows = client.call("GET", "/v1/alerts", everything=everything)
+        columns += ["silenced", "key"]
     show(rows, columns, as_json, "No alerts.")
 
 
@@ -62,7 +53,7 @@ def silence() -> None:
     """Hold back notifications for a while. Silenced alerts still fire, and refits still run."""
 
 
-_SILENCE = ("id", "expires_at", "rules", "model=model_version", "segment", "comment")
+_SILENCE_COLUMNS = ("id", "expires_at", "rules", "model=model_version", "segment", "comment")
 
 
 @silence.command("add")
@@ -87,7 +78,8 @@ def add_silence(
     Example: calmon silence add --rule class_mix_shift --for 3d --comment 'spring sale'
     """
     match = {"rules": rules, "segment": options.pairs(segment, "--segment"), "model_version": model_version}
-    show([client.call("POST", "/v1/silences", duration=duration, match=match, comment=comment)], _SILENCE, as_json)
+    added = client.call("POST", "/v1/silences", duration=duration, match=match, comment=comment)
+    show([added], _SILENCE_COLUMNS, as_json)
 
 
 @silence.command("list")
@@ -95,7 +87,7 @@ def add_silence(
 @options.with_state
 def list_silences(client: "StateClient", as_json: bool) -> None:
     """Show the silences that have not expired."""
-    show(client.call("GET", "/v1/silences"), _SILENCE, as_json, "No silences.")
+    show(client.call("GET", "/v1/silences"), _SILENCE_COLUMNS, as_json, "No silences.")
 
 
 @silence.command("remove")

@@ -1,14 +1,27 @@
 """The command that records what good looks like."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from calmon.cli import options
-from calmon.cli.output import cell, described, print_json, say, show
+from calmon.cli.output import calibrator_title, cell, print_json, say, show
 
 if TYPE_CHECKING:
     from calmon.cli.state_client import StateClient
+    from calmon.schemas.artifact import Artifact, Policy
+
+_WEAK_GROUPS_SHOWN = 30
+_SUMMARY_COLUMNS = (
+    "labels",
+    "accuracy",
+    "confidence",
+    "ECE=ece",
+    "ECE 95%=ece_interval",
+    "kind=ece_kind",
+    "NLL=nll",
+    "Brier=brier",
+)
 
 
 @click.command()
@@ -47,27 +60,16 @@ def baseline(
     Example: calmon baseline validation.jsonl --classes faq,order,refund --model-version v12 --temperature 1.4
     """
     from calmon.calibration.release import release_report
-    from calmon.cli.workbench import note_strangers
+    from calmon.cli.toolbox_input import warn_of_unknown_labels
     from calmon.jobs.baseline import baseline_of
     from calmon.monitor.reading.validation import read_sample
-    from calmon.schemas.artifact import Artifact, Temperature
 
     if bool(file) == bool(start or end):
         raise click.UsageError("give either a validation FILE or a stored range with --from")
-    config, summary = client.setup().config, {}
+    config = client.parsing_context().config
+    summary: dict[str, Any] = {}
     if file is None:
-        first = None
-        if classes or temperature:
-            if not (classes and temperature):
-                raise click.UsageError("a first baseline from stored traffic needs both --classes and --temperature")
-            names = tuple(options.names(classes) or ())
-            first = Artifact(
-                model_version="-",
-                calibrator_version=calibrator_version or "",
-                classes=names,
-                parameters=Temperature(temperature),
-                policy=config.policy,
-            )
+        first = _first_calibrator(classes, temperature, calibrator_version, config.policy)
         stored = client.call(
             "POST", "/local/baseline/window", model_version=model_version, start=start, end=end, artifact=first
         )
@@ -75,7 +77,7 @@ def baseline(
         if not model_version:
             raise click.UsageError("give the --model-version that the logs carry")
         sample = read_sample(file, options.names(classes), config)
-        note_strangers(sample)
+        warn_of_unknown_labels(sample)
         shares = {
             name: options.Number(0).convert(share, None, None)
             for name, share in options.pairs(options.names(prior) or (), "--prior").items()
@@ -89,40 +91,45 @@ def baseline(
             "weak_bins": report.weak_bins,
         }
     if as_json:
-        print_json(
-            [
-                {name: stored[name] for name in ("model_version", "calibrator_version", "classes")}
-                | {"temperature": stored["parameters"].get("temperature")}
-                | summary
-            ]
-        )
+        identity = {name: stored[name] for name in ("model_version", "calibrator_version", "classes")}
+        print_json([identity | {"temperature": stored["parameters"].get("temperature")} | summary])
         return
-    say(f"The baseline of {stored['model_version']} is recorded, under calibrator {described(stored)}.")
+    say(f"The baseline of {stored['model_version']} is recorded, under calibrator {calibrator_title(stored)}.")
     if summary:
-        if temperature is None:
-            say(
-                "That temperature was fitted. If your service does not get it from calmon, "
-                "give its own with --temperature."
-            )
-        show(
-            [summary],
-            [
-                "labels",
-                "accuracy",
-                "confidence",
-                "ECE=ece",
-                "ECE 95%=ece_interval",
-                "kind=ece_kind",
-                "NLL=nll",
-                "Brier=brier",
-            ],
+        _show_summary(summary, fitted=temperature is None)
+
+
+def _first_calibrator(
+    classes: str | None, temperature: float | None, calibrator_version: str | None, policy: "Policy"
+) -> "Artifact | None":
+    """Describe the calibrator in service, for a model version that has stored traffic but no baseline yet."""
+    from calmon.schemas.artifact import Artifact, Temperature
+
+    if not classes and not temperature:
+        return None
+    if not classes or not temperature:
+        raise click.UsageError("a first baseline from stored traffic needs both --classes and --temperature")
+    return Artifact(
+        model_version="-",  # the operation fills it in, since it may be left to the state folder
+        calibrator_version=calibrator_version or "",
+        classes=tuple(options.names(classes) or ()),
+        parameters=Temperature(temperature),
+        policy=policy,
+    )
+
+
+def _show_summary(summary: dict[str, Any], fitted: bool) -> None:
+    if fitted:
+        say(
+            "That temperature was fitted. If your service does not get it from calmon, give its own with --temperature."
         )
-        for row in summary["weak_groups"][:30]:
-            say(f"Already weak: {row['field']}={row['value']}, ECE {row['ece']:.3f} on {row['labels']:,} rows.")
-        for row in summary["weak_bins"]:
-            say(f"Already weak: the bin {cell(row['bin'])}, with a gap of {row['gap']:+.3f}.")
-        if summary["cause"] != "none":
-            say(f"One temperature is not enough: {summary['diagnosis']}. See `calmon compare`.")
+    show([summary], _SUMMARY_COLUMNS)
+    for row in summary["weak_groups"][:_WEAK_GROUPS_SHOWN]:
+        say(f"Already weak: {row['field']}={row['value']}, ECE {row['ece']:.3f} on {row['labels']:,} rows.")
+    for row in summary["weak_bins"]:
+        say(f"Already weak: the bin {cell(row['bin'])}, with a gap of {row['gap']:+.3f}.")
+    if summary["cause"] != "none":
+        say(f"One temperature is not enough: {summary['diagnosis']}. See `calmon compare`.")
 
 
 COMMANDS = [baseline]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from calmon.cli import options
-from calmon.cli.output import described, print_json, say, show
+from calmon.cli.output import calibrator_title, print_json, say, show
 
 if TYPE_CHECKING:
     from calmon.cli.state_client import StateClient
@@ -22,12 +22,17 @@ def refit(client: "StateClient", as_json: bool, **parameters: Any) -> None:
     runs = client.call("POST", "/v1/refit", **parameters)
     if as_json:
         print_json({"type": "refit"} | run for run in runs)
-    for run in () if as_json else runs:
-        say(f"{run['model_version']}: {'would be ' * run['dry_run']}{run['outcome']}. {run['reason']}")
+        return
+    for run in runs:
+        outcome = f"would be {run['outcome']}" if run["dry_run"] else run["outcome"]
+        say(f"{run['model_version']}: {outcome}. {run['reason']}")
         if run["candidates"]:
             show(run["candidates"], ["last hours=hours", "labels", "T=temperature", "held-out NLL=held_out_nll"])
-        for version in filter(None, dict.fromkeys([run["calibrator_version"], *run["proposals"]])):
-            say(f"Calibrator {version}{' is proposed' * (version in run['proposals'])}")
+        for version in dict.fromkeys([run["calibrator_version"], *run["proposals"]]):
+            if version in run["proposals"]:
+                say(f"Calibrator {version} is proposed")
+            elif version:
+                say(f"Calibrator {version}")
 
 
 @click.command()
@@ -85,7 +90,8 @@ def show_calibrator(client: "StateClient", as_json: bool, **parameters: Any) -> 
 @options.with_state
 def promote(client: "StateClient", **parameters: Any) -> None:
     """Make a calibrator active. It is rolled back if new labels show it to be worse, unless it is pinned."""
-    say(f"{described(client.call('POST', '/v1/promote', **parameters))} is active.")
+    artifact = client.call("POST", "/v1/promote", **parameters)
+    say(f"{calibrator_title(artifact)} is active.")
 
 
 @calibrators.command()
@@ -93,7 +99,8 @@ def promote(client: "StateClient", **parameters: Any) -> None:
 @options.with_state
 def rollback(client: "StateClient", **parameters: Any) -> None:
     """Return to the calibrator that was active before the last promotion."""
-    say(f"{described(client.call('POST', '/v1/rollback', **parameters))} is active.")
+    artifact = client.call("POST", "/v1/rollback", **parameters)
+    say(f"{calibrator_title(artifact)} is active.")
 
 
 @calibrators.command()
@@ -102,7 +109,8 @@ def rollback(client: "StateClient", **parameters: Any) -> None:
 @options.with_state
 def pin(client: "StateClient", **parameters: Any) -> None:
     """Hold a calibrator in place, by default the active one. Refits then only propose."""
-    say(f"{described(client.call('POST', '/v1/pin', **parameters))} is pinned.")
+    artifact = client.call("POST", "/v1/pin", **parameters)
+    say(f"{calibrator_title(artifact)} is pinned.")
 
 
 @calibrators.command()
@@ -110,7 +118,8 @@ def pin(client: "StateClient", **parameters: Any) -> None:
 @options.with_state
 def unpin(client: "StateClient", **parameters: Any) -> None:
     """Let promotions and rollbacks happen again."""
-    say(f"{described(client.call('POST', '/v1/pin', pinned=False, **parameters))} is no longer pinned.")
+    artifact = client.call("POST", "/v1/pin", pinned=False, **parameters)
+    say(f"{calibrator_title(artifact)} is no longer pinned.")
 
 
 @click.command()

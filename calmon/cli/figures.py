@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from calmon.cli import options
-from calmon.cli.loading import backtest
+from calmon.cli.backtest import backtest
 from calmon.cli.output import cell, print_json, say, show
 
 if TYPE_CHECKING:
     from calmon.cli.state_client import StateClient
 
-_FIGURES = (
+_FIGURE_COLUMNS = (
     "requests",
     "labels",
     "coverage",
@@ -25,7 +25,7 @@ _FIGURES = (
 _LABEL_FREE = "Mean confidence is also the label-free estimate of accuracy; it holds only while calibration does."
 
 
-def _notes(rows: Sequence[dict[str, Any]]) -> None:
+def _explain_estimates(rows: Sequence[dict[str, Any]]) -> None:
     kinds = {row["ece_kind"].replace("_", "-") for row in rows}
     if kinds:
         say(f"\nAccuracy and ECE ({' and '.join(sorted(kinds))}) are estimates for all traffic. {_LABEL_FREE}")
@@ -41,12 +41,12 @@ def hourly(client: "StateClient", as_json: bool, **selection: Any) -> None:
     rows = client.call("GET", "/v1/hourly", **selection)
     show(
         rows,
-        ["hour=window_start", "model=model_version", *_FIGURES, "KL=kl_divergence_vs_train", "alert"],
+        ["hour=window_start", "model=model_version", *_FIGURE_COLUMNS, "KL=kl_divergence_vs_train", "alert"],
         as_json,
         "No hour has requests.",
     )
     if not as_json:
-        _notes(rows)
+        _explain_estimates(rows)
 
 
 @click.command()
@@ -65,28 +65,37 @@ def metrics(client: "StateClient", as_json: bool, by: str | None, **selection: A
     Example: calmon metrics --from 2026-04-20 --by text_language
     """
     rows = client.call("GET", "/v1/metrics", by=by, **selection)
-    auc = ["AUC=auc"] * any(row.get("auc") for row in rows)
-    columns = (
-        ["labels", "accuracy=accuracy_labelled", "excluded"]
-        if by == "label_source"
-        else [*_FIGURES, "MCE=mce", "NLL=nll", "Brier=brier", *auc]
-    )
-    show(
-        rows, ["model=model_version", *([by] if by else []), *columns], as_json, "There are no requests in that range."
-    )
+    show(rows, _metrics_columns(rows, by), as_json, "There are no requests in that range.")
     if as_json or by == "label_source":
         return
-    for row in () if by else rows:
-        say(f"\nReliability of {row['model_version']}, {row['window_start']} to {row['window_end']}")
-        show(
-            [b for b in row["reliability"] if b["requests"]],
-            ["from=bin_start", "to=bin_end", "requests", "labels", "predicted", "observed", "95%=observed_interval"],
-        )
-        if row["unlabelled_strata"]:
-            say(f"No labels in {', '.join(row['unlabelled_strata'])}: {row['unlabelled_share']:.1%} of traffic.")
-        if row["labels_outside_classes"]:
-            say(f"Labels outside the class list: {cell(row['labels_outside_classes'])}")
-    _notes(rows)
+    if not by:
+        for row in rows:
+            _show_reliability(row)
+    _explain_estimates(rows)
+
+
+def _metrics_columns(rows: Sequence[dict[str, Any]], by: str | None) -> list[str]:
+    columns = ["model=model_version"]
+    if by:
+        columns.append(by)
+    if by == "label_source":
+        return [*columns, "labels", "accuracy=accuracy_labelled", "excluded"]
+    columns += [*_FIGURE_COLUMNS, "MCE=mce", "NLL=nll", "Brier=brier"]
+    if any(row["auc"] for row in rows):
+        columns.append("AUC=auc")
+    return columns
+
+
+def _show_reliability(row: dict[str, Any]) -> None:
+    say(f"\nReliability of {row['model_version']}, {row['window_start']} to {row['window_end']}")
+    show(
+        [each for each in row["reliability"] if each["requests"]],
+        ["from=bin_start", "to=bin_end", "requests", "labels", "predicted", "observed", "95%=observed_interval"],
+    )
+    if row["unlabelled_strata"]:
+        say(f"No labels in {', '.join(row['unlabelled_strata'])}: {row['unlabelled_share']:.1%} of traffic.")
+    if row["labels_outside_classes"]:
+        say(f"Labels outside the class list: {cell(row['labels_outside_classes'])}")
 
 
 @click.command()
@@ -117,16 +126,16 @@ def status(client: "StateClient", as_json: bool) -> None:
         f"{found['firing']} alerts firing."
     )
     say("The daemon is running." if "problems" in found else "The daemon is not running.")
-    lines = [f"Kafka lag: {cell(found['kafka_lag'])}"] if found.get("kafka_lag") else []
-    lines += [
-        f"Receiver {name}: {row['waiting']} waiting" for name, row in found["receivers"].items() if row["waiting"]
-    ]
-    lines += [
-        f"FAILING {name}: {text}"
-        for name, text in (found.get("problems", {}) | found.get("receiver_problems", {})).items()
-    ]
-    for line in [*lines, *found["warnings"]]:
-        say(line)
+    if found.get("kafka_lag"):
+        say(f"Kafka lag: {cell(found['kafka_lag'])}")
+    for name, outbox in found["receivers"].items():
+        if outbox["waiting"]:
+            say(f"Receiver {name}: {outbox['waiting']} waiting")
+    problems = found.get("problems", {}) | found.get("receiver_problems", {})
+    for name, problem in problems.items():
+        say(f"FAILING {name}: {problem}")
+    for warning in found["warnings"]:
+        say(warning)
 
 
 @click.command()
@@ -168,7 +177,7 @@ def export(client: "StateClient", output: Path, **selection: Any) -> None:
 
     if output.suffix.lower() != ".parquet":
         raise click.UsageError("the export is Parquet, so give a name that ends in .parquet")
-    write_atomically(output, client.call("GET", "/v1/export", **selection), 0o600)
+    write_atomically(output, client.call("GET", "/v1/export", **selection), 0o600)  # it holds request ids and segments
     say(f"Wrote {output}")
 
 

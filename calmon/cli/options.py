@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,18 @@ DEFAULT_STATE = Path("calmon-state")
 
 
 class Number(click.FloatRange):
+    """A range of floats that refuses NaN and infinity."""
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        """Read a number, and check that it is finite and in range."""
         if not math.isfinite(number := super().convert(value, param, ctx)):
             self.fail(f"{value} is not a finite number", param, ctx)
         return number
 
 
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Combine options into one decorator, which keeps their order."""
+
     def apply(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -29,7 +34,7 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
 
 
 def with_state(command: Command) -> Command:
-    """Adds --state and --config, and hands the command a `StateClient` as its first argument."""
+    """Add --state and --config, and hand the command a `StateClient` as its first argument."""
 
     @click.option(
         "--state",
@@ -55,12 +60,14 @@ def with_state(command: Command) -> Command:
 
 
 def names(text: str | None) -> list[str] | None:
+    """Split a list that is separated by commas."""
     return [name.strip() for name in text.split(",")] if text else None
 
 
-def pairs(items: Any, what: str) -> dict[str, str]:
+def pairs(items: Sequence[str], option: str) -> dict[str, str]:
+    """Read the NAME=VALUE items that were given for `option`."""
     if not all("=" in item for item in items):
-        raise click.UsageError(f"write {what} as NAME=VALUE")
+        raise click.UsageError(f"write {option} as NAME=VALUE")
     return {name.strip(): value.strip() for name, _, value in (item.partition("=") for item in items)}
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from calmon.cli import options
-from calmon.cli.output import event_line, is_news, print_json, progress, say, show
+from calmon.cli.output import cell, event_line, is_news, print_json, progress, say, show
 from calmon.errors import CalmonError
 
 if TYPE_CHECKING:
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
 _listen = click.option("--listen", metavar="HOST:PORT", help="Where to serve.  [default: 127.0.0.1:8750]")
 
 
-class _OneLine(logging.Formatter):
+class _OneLineFormatter(logging.Formatter):
+    """Logs in UTC, and escapes line breaks and control characters so that logged text cannot forge a line."""
+
     converter = staticmethod(time.gmtime)
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        from calmon.cli.output import cell
-
         return cell(super().formatMessage(record))
 
 
 def _log_to_stderr() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
+    handler.setFormatter(_OneLineFormatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.getLogger("calmon").setLevel(logging.INFO)
 
@@ -71,11 +71,12 @@ def demo(client: "StateClient", serve: bool, listen: str | None, as_json: bool) 
     from calmon.demo.story import DRIFT, DRIFTED_HOURS, HEALTHY_HOURS, STEP_HOURS, phases_of, run_demo
     from calmon.schemas.config import Config
 
-    folder = client.folder.path if client.named else Path(tempfile.mkdtemp(prefix="calmon-demo-"))
+    folder = client.folder.path if client.folder_was_named else Path(tempfile.mkdtemp(prefix="calmon-demo-"))
     client = StateClient(folder, None)
     if client.folder.database.exists():
         raise CalmonError(f"{folder} already holds data; the demo needs an empty state folder, or none")
-    client.config, client.config_path = Config(), None
+    client.config = Config()
+    client.config_path = None
     if not as_json:
         say(f"Simulated traffic for a 10-intent router at T = {Simulator.temperature}, through the real pipeline.\n")
     with (

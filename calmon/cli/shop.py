@@ -4,6 +4,7 @@ import logging
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 import httpx
@@ -23,57 +24,63 @@ from calmon.schemas.times import DAY
 log = logging.getLogger(__name__)
 logging.getLogger("httpx").setLevel(logging.WARNING)
 
-_HISTORY_PER_DAY = 12_000
+# The history starts healthy and has drifted for long enough that the daemon pages and swaps at once.
+_HISTORY_DAYS = 5
+_DRIFTED_DAYS = 3
+_HISTORY_REQUESTS_PER_DAY = 12_000
+_NO_DRIFT = 1.0
+_POST_TIMEOUT_SECONDS = 60
 
 
 def run_shop(client: StateClient, url: str, per_second: float, seconds: float | None) -> None:
-    rng, simulator, config = np.random.default_rng(), Simulator(), client.config
+    """Send simulated traffic to the daemon at `url`. A first run starts with a baseline and some days of history."""
+    rng = np.random.default_rng()
+    simulator = Simulator()
+    kafka = client.config.kafka
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    new = MODEL not in client.setup().catalog.versions
-    if new:
-        artifact, reference = baseline_of(
-            simulator.validation(rng), MODEL, config, simulator.temperature, "temp_scaler_v1"
-        )
+    is_first_run = MODEL not in client.parsing_context().catalog.versions
+    if is_first_run:
+        sample = simulator.validation(rng)
+        artifact, reference = baseline_of(sample, MODEL, client.config, simulator.temperature, "temp_scaler_v1")
         client.call("POST", "/local/baseline", artifact=artifact, reference=reference)
     token = client.folder.token("CALMON_TOKEN", "token")
 
     def send(times: Array, drift: float) -> None:
-        streams = simulated_records(simulator, router, rng, times, drift)
-        for path, topic, records in zip(
-            ("inferences", "feedback"),
-            (config.kafka.inference_topic, config.kafka.feedback_topic),
-            streams,
-            strict=True,
-        ):
-            if config.kafka.brokers:
-                publish(config.kafka, topic, [(record["request_id"], record) for record in records])
-                continue
-            try:
-                body = msgspec.json.Encoder().encode_lines(records)
-                httpx.post(
-                    f"{url.rstrip('/')}/v1/{path}",
-                    content=body,
-                    headers={"Authorization": f"Bearer {token}"},
-                    timeout=60,
-                ).raise_for_status()
-            except httpx.HTTPError as error:
-                raise UnavailableError(f"the daemon did not take the records: {error}") from None
+        inferences, feedback = simulated_records(simulator, router, rng, times, drift)
+        if kafka.brokers:
+            publish(kafka, kafka.inference_topic, [(record["request_id"], record) for record in inferences])
+            publish(kafka, kafka.feedback_topic, [(record["request_id"], record) for record in feedback])
+        else:
+            _post(f"{url.rstrip('/')}/v1/inferences", token, inferences)
+            _post(f"{url.rstrip('/')}/v1/feedback", token, feedback)
 
     with (
         Router.connect(url, MODEL, token=token, cache_dir=client.folder.path / "router-cache") as router,
         suppress(KeyboardInterrupt),
     ):
-        start = last = time.time()
-        for days_ago in range(5, 0, -1) if new else ():
-            send(start - DAY * (days_ago - np.sort(rng.random(_HISTORY_PER_DAY))), DRIFT if days_ago <= 3 else 1.0)
+        start = time.time()
+        if is_first_run:
+            for days_ago in range(_HISTORY_DAYS, 0, -1):
+                times = start - DAY * (days_ago - np.sort(rng.random(_HISTORY_REQUESTS_PER_DAY)))
+                send(times, DRIFT if days_ago <= _DRIFTED_DAYS else _NO_DRIFT)
         log.info("serving simulated traffic with %s, T = %.2f", router.calibrator_version, router.temperature or 0)
+        sent_until = start
         while seconds is None or time.time() - start < seconds:
             time.sleep(1)
-            times, last = (
-                np.sort(rng.uniform(last, now := time.time(), max(rng.poisson(per_second * (now - last)), 1))),
-                now,
-            )
+            now = time.time()
+            requests = max(rng.poisson(per_second * (now - sent_until)), 1)
+            times = np.sort(rng.uniform(sent_until, now, requests))
+            sent_until = now
             try:
                 send(times, DRIFT)
             except CalmonError as error:
                 log.warning("%s", error)
+
+
+def _post(url: str, token: str, records: Iterable[object]) -> None:
+    body = msgspec.json.Encoder().encode_lines(records)
+    headers = {"Authorization": f"Bearer {token}"}
+    try:
+        httpx.post(url, content=body, headers=headers, timeout=_POST_TIMEOUT_SECONDS).raise_for_status()
+    except httpx.HTTPError as error:
+        raise UnavailableError(f"the daemon did not take the records: {error}") from None

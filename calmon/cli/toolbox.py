@@ -12,19 +12,24 @@ from calmon.cli.output import cell, print_json, progress, say, show
 from calmon.errors import CalmonError
 
 if TYPE_CHECKING:
+    from calmon.calibration.release import Report
+    from calmon.calibration.thresholds import Outcome, Tuner
     from calmon.cli.state_client import StateClient
-    from calmon.cli.workbench import Workbench
+    from calmon.cli.toolbox_input import ToolboxInput
 
 _SHARE = options.Number(0, 1, min_open=True, max_open=True)
 _METHODS = "temperature, class_temperature, segment_temperature:FIELD, bias, vector, dirichlet, platt or isotonic"
-_delivery = options.together(
+# A table has no room for the whole grid of thresholds, so it shows each multiple of this, and two strict ones.
+_TABLE_STEP_PERCENT = 5
+_STRICT_THRESHOLDS = (0.97, 0.99)
+_delivery_options = options.together(
     click.option("--publish", is_flag=True, help="Register the result as a proposed calibrator."),
     click.option("--promote", is_flag=True, help="Register it and make it active."),
     click.option(
         "--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Write its artifact to this file."
     ),
 )
-_calibrator = options.together(
+_calibrator_options = options.together(
     click.option("--temperature", type=options.Number(0, min_open=True), metavar="T", help="Use this temperature."),
     click.option(
         "--method",
@@ -34,7 +39,9 @@ _calibrator = options.together(
 )
 
 
-def on_workbench(command: options.Command) -> options.Command:
+def _with_input(command: options.Command) -> options.Command:
+    """Add the options that choose a sample, and hand the command a `ToolboxInput` as its first argument."""
+
     @options.together(
         click.argument("file", required=False),
         options.classes,
@@ -44,15 +51,24 @@ def on_workbench(command: options.Command) -> options.Command:
         options.with_state,
     )
     @wraps(command)
-    def with_workbench(client: "StateClient", **given: Any) -> None:
-        from calmon.cli.workbench import Workbench
+    def with_input(
+        client: "StateClient",
+        file: str | None,
+        classes: str | None,
+        model_version: str | None,
+        start: str | None,
+        end: str | None,
+        **others: Any,
+    ) -> None:
+        from calmon.cli.toolbox_input import ToolboxInput
 
-        command(
-            Workbench(client, *(given.pop(name) for name in ("file", "classes", "model_version", "start", "end"))),
-            **given,
-        )
+        command(ToolboxInput(client, file, classes, model_version, start, end), **others)
 
-    return with_workbench
+    return with_input
+
+
+def _auc_column(binary: bool) -> list[str]:
+    return ["AUC=auc"] if binary else []
 
 
 @click.command()
@@ -60,50 +76,47 @@ def on_workbench(command: options.Command) -> options.Command:
     "--method", "methods", multiple=True, metavar="NAME", help=f"One of {_METHODS}. Repeatable; by default all."
 )
 @click.option("--folds", type=click.IntRange(2, 20), default=5, help="Cross-validation folds.")
-@on_workbench
-def compare(bench: "Workbench", methods: Sequence[str], folds: int, as_json: bool) -> None:
+@_with_input
+def compare(given: "ToolboxInput", methods: Sequence[str], folds: int, as_json: bool) -> None:
     """Cross-validate calibrators on a validation FILE or a stored window."""
-    from calmon.calibration.compare import compare as run
+    from calmon.calibration.compare import compare as cross_validate
     from calmon.calibration.diagnosis import diagnose
     from calmon.calibration.fitting import methods_for
 
     rows = []
-    with progress(len(methods or methods_for(bench.sample)) + 1, "fitting", "method") as bar:
-        for row in run(bench.sample, methods, folds):
+    steps = len(methods or methods_for(given.sample)) + 1  # the uncalibrated scores get a row too
+    with progress(steps, "fitting", "method") as bar:
+        for row in cross_validate(given.sample, methods, folds):
             rows.append(row._asdict())
             bar.update()
-    auc = ["AUC=auc"] * (len(bench.sample.classes) == 2)
+    auc = _auc_column(given.binary)
     show(
         rows,
         ["method", "ECE=ece", "ECE 95%=ece_interval", "MCE=mce", "NLL=nll", "Brier=brier", "accuracy", *auc, "flipped"],
         as_json,
     )
     if not as_json:
-        say(f"\n{len(bench.sample):,} labels, {folds} folds, {rows[0]['ece_kind'].replace('_', '-')} ECE.")
+        say(f"\n{len(given.sample):,} labels, {folds} folds, {rows[0]['ece_kind'].replace('_', '-')} ECE.")
         if not methods:
-            say(f"Diagnosis: {diagnose(bench.assessed(bench.calibrator(method='temperature')[1])).explanation}.")
+            _, temperature = given.calibrator(method="temperature")
+            say(f"Diagnosis: {diagnose(given.assessed(temperature)).explanation}.")
 
 
 @click.command()
 @click.option("--method", metavar="NAME", default="temperature", help=f"One of {_METHODS}.")
-@_delivery
-@on_workbench
-def fit(bench: "Workbench", method: str, as_json: bool, **delivery: Any) -> None:
+@_delivery_options
+@_with_input
+def fit(given: "ToolboxInput", method: str, as_json: bool, **delivery: Any) -> None:
     """Fit one calibrator on a validation FILE or a stored window, and publish or save it.
 
     Example: calmon fit --from 2026-04-20 --method bias --publish
     """
-    from calmon.calibration.compare import compare as run
+    from calmon.calibration.compare import compare as cross_validate
 
-    method, calibrator = bench.calibrator(method=method)
-    quality = list(run(bench.sample, [method]))[-1]
-    version = bench.deliver(
-        method,
-        calibrator,
-        bench.policy,
-        {"after": {"ece": quality.ece, "nll": quality.nll}, "flipped": quality.flipped},
-        **delivery,
-    )
+    method, calibrator = given.calibrator(method=method)
+    quality = list(cross_validate(given.sample, [method]))[-1]
+    evidence = {"after": {"ece": quality.ece, "nll": quality.nll}, "flipped": quality.flipped}
+    version = given.deliver(method, calibrator, given.policy, evidence, **delivery)
     row = quality._asdict() | {
         "temperature": getattr(calibrator, "temperature", None),
         "calibrator_version": version,
@@ -122,11 +135,11 @@ def fit(bench: "Workbench", method: str, as_json: bool, **delivery: Any) -> None
 @click.option("--cheapest", is_flag=True, help="Choose the thresholds that cost least, at the prices in [costs].")
 @click.option("--per-class", is_flag=True, help="Choose one threshold for each class.")
 @click.option("--requests-per-day", type=click.IntRange(1), default=100_000, help="For the daily cost.")
-@_calibrator
-@_delivery
-@on_workbench
+@_calibrator_options
+@_delivery_options
+@_with_input
 def thresholds(
-    bench: "Workbench",
+    given: "ToolboxInput",
     risk: float | None,
     confidence: float,
     cheapest: bool,
@@ -141,58 +154,68 @@ def thresholds(
 
     Example: calmon thresholds validation.jsonl --model-version v12 --risk 0.03 --publish
     """
-    from calmon.calibration.thresholds import GRID, Tuner
+    from calmon.calibration.thresholds import Tuner
 
-    if (risk and cheapest) or (not (risk or cheapest) and (per_class or any(delivery.values()))):
+    chooses = bool(risk) or cheapest
+    needs_choice = per_class or any(delivery.values())
+    if (risk and cheapest) or (needs_choice and not chooses):
         raise click.UsageError("choose thresholds by either --risk or --cheapest")
-    method, calibrator = bench.calibrator(temperature, method)
-    tuner = Tuner(bench.assessed(calibrator), bench.policy, bench.config.costs)
-    if not (risk or cheapest):
-        curve = tuner.curve()
-        columns = {
-            "threshold": GRID,
-            "coverage": curve.coverage,
-            "risk": curve.risk,
-            "risk_bound": curve.risk_bound(confidence),
-            "daily_cost": tuner.costs() * requests_per_day,
-        }
-        rows = [
-            dict(zip(columns, row, strict=True))
-            for row in zip(*(column.tolist() for column in columns.values()), strict=True)
-        ]
-        shown = [
-            row
-            for row in rows
-            if row["threshold"] >= bench.policy.fallback_below
-            and (as_json or round(row["threshold"] * 100, 6) % 5 == 0 or row["threshold"] in (0.97, 0.99))
-        ]
-        show(shown, list(columns), as_json)
+    method, calibrator = given.calibrator(temperature, method)
+    tuner = Tuner(given.assessed(calibrator), given.policy, given.config.costs)
+    if not chooses:
+        _show_curve(tuner, given.policy.fallback_below, confidence, requests_per_day, as_json)
         return
     chosen = tuner.for_risk(risk, confidence, per_class) if risk else tuner.for_cost(per_class)
     if risk and not chosen.coverage:
         raise CalmonError(
             f"no threshold is sure to keep risk under {risk:.1%} at {confidence:.0%} confidence on "
-            f"{len(bench.sample):,} labels"
+            f"{len(given.sample):,} labels"
         )
-    version = bench.deliver(
-        method, calibrator, chosen.policy, {"coverage": chosen.coverage, "risk": chosen.risk}, **delivery
-    )
-    rows = [
-        {
-            "policy": name,
-            "threshold": o.policy.threshold,
-            "class_thresholds": o.policy.class_thresholds,
-            "coverage": o.coverage,
-            "risk": o.risk,
-            "daily_cost": o.cost_per_request * requests_per_day,
-        }
-        for name, o in (("current", tuner.outcome(bench.policy)), ("chosen", chosen))
-    ]
-    rows[1]["calibrator_version"] = version
-    rows[1]["threshold"] = None if per_class else chosen.policy.threshold
-    show(rows, ["policy", "threshold", "coverage", "risk", "daily_cost"], as_json)
+    evidence = {"coverage": chosen.coverage, "risk": chosen.risk}
+    version = given.deliver(method, calibrator, chosen.policy, evidence, **delivery)
+    current_row = _policy_row("current", tuner.outcome(given.policy), requests_per_day)
+    chosen_row = _policy_row("chosen", chosen, requests_per_day) | {"calibrator_version": version}
+    if per_class:
+        chosen_row["threshold"] = None
+    show([current_row, chosen_row], ["policy", "threshold", "coverage", "risk", "daily_cost"], as_json)
     if per_class and not as_json:
         say(f"\nBy class (over 1 means never): {cell(chosen.policy.class_thresholds)}")
+
+
+def _show_curve(tuner: "Tuner", lowest: float, confidence: float, requests_per_day: int, as_json: bool) -> None:
+    """Print coverage, risk and cost at each threshold from `lowest` up."""
+    from calmon.calibration.thresholds import GRID
+
+    curve = tuner.curve()
+    columns = {
+        "threshold": GRID,
+        "coverage": curve.coverage,
+        "risk": curve.risk,
+        "risk_bound": curve.risk_bound(confidence),
+        "daily_cost": tuner.costs() * requests_per_day,
+    }
+    rows = [
+        {name: column[step].item() for name, column in columns.items()}
+        for step, threshold in enumerate(GRID.tolist())
+        if threshold >= lowest and (as_json or _is_in_table(threshold))
+    ]
+    show(rows, list(columns), as_json)
+
+
+def _is_in_table(threshold: float) -> bool:
+    percent = round(threshold * 100, ndigits=6)  # 0.55 * 100 is not quite 55
+    return percent % _TABLE_STEP_PERCENT == 0 or threshold in _STRICT_THRESHOLDS
+
+
+def _policy_row(name: str, outcome: "Outcome", requests_per_day: int) -> dict[str, Any]:
+    return {
+        "policy": name,
+        "threshold": outcome.policy.threshold,
+        "class_thresholds": outcome.policy.class_thresholds,
+        "coverage": outcome.coverage,
+        "risk": outcome.risk,
+        "daily_cost": outcome.cost_per_request * requests_per_day,
+    }
 
 
 @click.command()
@@ -200,56 +223,41 @@ def thresholds(
 @click.option("--max-nll", type=options.Number(0), help="Fail above this NLL.")
 @click.option("--max-brier", type=options.Number(0), help="Fail above this Brier score.")
 @click.option("--min-accuracy", type=options.Number(0, 1), help="Fail below this accuracy.")
-@_calibrator
-@on_workbench
-def gate(bench: "Workbench", temperature: float | None, method: str | None, as_json: bool, **limits: Any) -> None:
+@_calibrator_options
+@_with_input
+def gate(given: "ToolboxInput", temperature: float | None, method: str | None, as_json: bool, **limits: Any) -> None:
     """A release gate for training pipelines: report on a validation FILE, and fail if a limit is missed.
 
     Example: calmon gate validation.parquet --classes faq,order,refund --max-ece 0.03 --min-accuracy 0.9
     """
     from calmon.calibration.release import Limits, release_report
 
-    method, calibrator = bench.calibrator(temperature, method)
-    report, used = (
-        release_report(bench.sample, calibrator, Limits(**limits)),
-        {"method": method, "temperature": getattr(calibrator, "temperature", None)},
-    )
+    method, calibrator = given.calibrator(temperature, method)
+    report = release_report(given.sample, calibrator, Limits(**limits))
+    used = {"method": method, "temperature": getattr(calibrator, "temperature", None)}
     if as_json:
-        print_json(
-            [
-                {"passed": not report.failures}
-                | used
-                | report.summary
-                | {k: v for k, v in report._asdict().items() if k != "summary"}
-            ]
-        )
+        details = {name: part for name, part in report._asdict().items() if name != "summary"}
+        print_json([{"passed": not report.failures} | used | report.summary | details])
     else:
-        auc = ["AUC=auc"] * (len(bench.sample.classes) == 2)
-        show(
-            [used | report.summary],
-            [
-                "method",
-                "T=temperature",
-                "labels",
-                "accuracy",
-                "ECE=ece",
-                "ECE 95%=ece_interval",
-                "kind=ece_kind",
-                "NLL=nll",
-                "Brier=brier",
-                *auc,
-            ],
-        )
-        say(
-            f"\nConfidence is {cell(report.summary['confidence_when_right'])} on right answers and "
-            f"{cell(report.summary['confidence_when_wrong'])} on wrong ones.\n"
-        )
-        show(report.groups, ["field", "value", "labels", "accuracy", "confidence", "ECE=ece", *auc, "weak"])
-        click.echo()
-        show(report.sweep, ["T=temperature", "confidence", "ECE=ece", "NLL=nll", "Brier=brier"])
-        say(f"\nDiagnosis: {report.summary['diagnosis']}.{'' if report.failures else ' Passed.'}")
+        _show_release_report(report, used, given.binary)
     if report.failures:
         raise CalmonError(f"the gate failed: {'; '.join(report.failures)}")
+
+
+def _show_release_report(report: "Report", used: dict[str, Any], binary: bool) -> None:
+    summary = report.summary
+    auc = _auc_column(binary)
+    quality = ["accuracy", "ECE=ece", "ECE 95%=ece_interval", "kind=ece_kind", "NLL=nll", "Brier=brier", *auc]
+    show([used | summary], ["method", "T=temperature", "labels", *quality])
+    say(
+        f"\nConfidence is {cell(summary['confidence_when_right'])} on right answers and "
+        f"{cell(summary['confidence_when_wrong'])} on wrong ones.\n"
+    )
+    show(report.groups, ["field", "value", "labels", "accuracy", "confidence", "ECE=ece", *auc, "weak"])
+    click.echo()
+    show(report.sweep, ["T=temperature", "confidence", "ECE=ece", "NLL=nll", "Brier=brier"])
+    verdict = "" if report.failures else " Passed."
+    say(f"\nDiagnosis: {summary['diagnosis']}.{verdict}")
 
 
 COMMANDS = [compare, fit, thresholds, gate]

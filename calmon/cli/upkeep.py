@@ -35,7 +35,8 @@ def init(client: "StateClient") -> None:
 @options.with_state
 def reload(client: "StateClient") -> None:
     """Make the running daemon read its config again. If that fails, it keeps the old one."""
-    say(f"Reloaded; {client.call('POST', '/v1/reload')['rules']} rules are in force.")
+    reloaded = client.call("POST", "/v1/reload")
+    say(f"Reloaded; {reloaded['rules']} rules are in force.")
 
 
 @click.command()
@@ -62,11 +63,13 @@ def restore(client: "StateClient", file: Path) -> None:
     if not folder.try_lock() or any(folder.path.glob(f"{folder.database.name}*")):
         raise CalmonError(f"{folder.path} already holds a database; restore into a new folder")
     try:
-        shutil.copy(file, partial := folder.database.with_suffix(".restoring"))
-        partial.rename(folder.database)
+        unfinished = folder.database.with_suffix(".restoring")
+        shutil.copy(file, unfinished)
+        unfinished.rename(folder.database)
     finally:
         folder.unlock()
-    say(f"Restored {len(client.call('GET', '/v1/status')['models'])} model version(s) into {folder.path}")
+    models = client.call("GET", "/v1/status")["models"]
+    say(f"Restored {len(models)} model version(s) into {folder.path}")
 
 
 @click.command()

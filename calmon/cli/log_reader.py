@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from calmon.cli.output import progress, say
-from calmon.cli.state_client import Setup
+from calmon.cli.state_client import ParsingContext
 from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
 from calmon.monitor.batching import batched
@@ -20,12 +20,18 @@ from calmon.monitor.reading.inspector import LogInspector
 from calmon.schemas.records import Counts
 
 _REASONS_SHOWN = 10
+# Of a rejected record that stands as an example: how much goes into JSON, and how much into a line for people.
+_EXAMPLE_BYTES = 1000
+_EXAMPLE_CHARACTERS_SHOWN = 160
 
 
-class Reading:
-    """A file that cannot be read is reported at the end, and does not stop the others."""
+class LogReader:
+    """Parses a command's log files, hands the batches on, and keeps count of what became of their records.
 
-    def __init__(self, inference: Sequence[str], feedback: Sequence[str], inspector: bool = False) -> None:
+    A file that cannot be read is reported at the end, and does not stop the others.
+    """
+
+    def __init__(self, inference: Sequence[str], feedback: Sequence[str], inspect: bool = False) -> None:
         if not inference and not feedback:
             raise click.UsageError("give --inference, --feedback or both")
         if [*inference, *feedback].count(STDIN) > 1:
@@ -39,9 +45,11 @@ class Reading:
         self.reasons: Counter[str] = Counter()
         self.examples: dict[str, dict[str, Any]] = {}
         self.failures: list[str] = []
-        self.inspector, self._remarks = LogInspector() if inspector else None, list[str]()
+        self.inspector = LogInspector() if inspect else None
+        self._remarks: list[str] = []
 
-    def run(self, setup: Setup, take: Callable[[list[Parsed]], dict[str, Counts]]) -> None:
+    def read(self, context: ParsingContext, take: Callable[[list[Parsed]], dict[str, Counts]]) -> None:
+        """Parse every file, and pass each batch to `take`, which says what became of its records."""
         everything = [path for paths in self.paths.values() for path in paths]
         total = sum(map(os.path.getsize, everything)) if all(map(os.path.isfile, everything)) else None
 
@@ -56,41 +64,51 @@ class Reading:
         with progress(total, "reading", "B") as bar, ThreadPoolExecutor(1) as pool:
             storing = pool.submit(lambda: None)
             for stream, paths in self.paths.items():
-                chunks = self._chunks(stream, paths, setup, bar.update)
-                for batch in batched(
-                    parse_ahead(chunks, stream, setup.config, setup.catalog, time.time()), setup.stored
-                ):
+                chunks = self._chunks(stream, paths, context, bar.update)
+                parsed = parse_ahead(chunks, stream, context.config, context.catalog, time.time())
+                for batch in batched(parsed, context.stored_requests):
                     storing.result()
                     storing = pool.submit(store, stream, batch)
             storing.result()
-        self._remarks = list(self.inspector.remarks(setup.catalog, setup.config)) if self.inspector else []
+        if self.inspector:
+            self._remarks = list(self.inspector.remarks(context.catalog, context.config))
 
     def rejects(self) -> list[dict[str, Any]]:
+        """Give one example of each reason for a reject, with its count, commonest first."""
         return [self.examples[reason] | {"count": count} for reason, count in self.reasons.most_common()]
 
     def explain(self) -> None:
+        """Print the likely mistakes and the commonest rejects to standard error."""
         for remark in self._remarks:
             say(remark, to_stderr=True)
         for reject in self.rejects()[:_REASONS_SHOWN]:
             say(f"{reject['count']:,} rejected: {reject['reason']}", to_stderr=True)
-            say(f"  first at {reject['source']}, line {reject['position']}: {reject['record'][:160]}", to_stderr=True)
+            example = reject["record"][:_EXAMPLE_CHARACTERS_SHOWN]
+            say(f"  first at {reject['source']}, line {reject['position']}: {example}", to_stderr=True)
 
-    def finish(self) -> None:
+    def raise_if_failed(self) -> None:
         """Fail if a file was unreadable, or if a stream had nothing usable."""
-        usable = {stream: count.stored + count.repeated for stream, count in self.counts.items()}
-        problems = self.failures or [
-            f"no {stream} record was usable"
-            + (": all came too late for hours already purged" if count.too_late else "")
-            for stream, count in self.counts.items()
-            if not usable[stream] and (count.rejected or count.too_late or not any(usable.values()))
-        ]
+        problems = self.failures or list(self._unusable_streams())
         if problems:
             raise CalmonError("\n".join(problems))
 
-    def _chunks(self, stream: str, paths: list[str], setup: Setup, advance: Callable[[int], object]) -> Iterator[Chunk]:
+    def _unusable_streams(self) -> Iterator[str]:
+        """Describe each stream with nothing usable. One that is merely empty passes if the other has records."""
+        usable = {stream: counts.stored + counts.repeated for stream, counts in self.counts.items()}
+        for stream, counts in self.counts.items():
+            if usable[stream]:
+                continue
+            if counts.too_late:
+                yield f"no {stream} record was usable: all came too late for hours already purged"
+            elif counts.rejected or not any(usable.values()):
+                yield f"no {stream} record was usable"
+
+    def _chunks(
+        self, stream: str, paths: list[str], context: ParsingContext, advance: Callable[[int], object]
+    ) -> Iterator[Chunk]:
         for path in paths:
             try:
-                yield from file_chunks(path, stream, setup.config, advance)
+                yield from file_chunks(path, stream, context.config, advance)
             except CalmonError as error:
                 self.failures.append(str(error))
 
@@ -101,5 +119,5 @@ class Reading:
             (first,) = parsed.rejects.slice(reasons.index(reason), 1).drop_columns("envelope").to_pylist()
             self.examples[reason] = first | {
                 "stream": parsed.kind,
-                "record": first["record"][:1000].decode(errors="replace"),
+                "record": first["record"][:_EXAMPLE_BYTES].decode(errors="replace"),
             }

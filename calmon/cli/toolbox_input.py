@@ -10,8 +10,9 @@ from calmon.calibration.assess import Assessment
 from calmon.calibration.fitting import fit, predict
 from calmon.calibration.sample import Sample
 from calmon.cli import options
-from calmon.cli.output import described, say
+from calmon.cli.output import calibrator_title, say
 from calmon.cli.state_client import StateClient
+from calmon.data.catalog import Catalog
 from calmon.disk import write_atomically
 from calmon.monitor.reading.validation import read_sample
 from calmon.monitor.reference import reference_of
@@ -19,12 +20,15 @@ from calmon.reports.samples import unpack_sample
 from calmon.schemas.artifact import Artifact, Calibrator, Policy, Temperature, dump_artifact, load_artifact
 
 
-def note_strangers(sample: Sample) -> None:
+def warn_of_unknown_labels(sample: Sample) -> None:
+    """Say how many labels are no class, if any."""
     if count := int((sample.labels < 0).sum()):
         say(f"{count:,} of {len(sample):,} labels are outside the class list, and count as wrong.", to_stderr=True)
 
 
-class Workbench:
+class ToolboxInput:
+    """The labelled sample that a toolbox command works on, with its model version's active calibrator and policy."""
+
     def __init__(
         self,
         client: StateClient,
@@ -36,36 +40,50 @@ class Workbench:
     ) -> None:
         if file and (start or end):
             raise click.UsageError("give either a FILE or a stored range, not both")
-        self._client, self._setup, self.model_version = client, client.setup(), model_version
-        self.config, self.active = self._setup.config, None
-        if not file or model_version in self._setup.catalog.versions:
-            self.active = load_artifact(
-                msgspec.json.encode(client.call("GET", "/v1/calibrator", model_version=model_version))
-            )
+        context = client.parsing_context()
+        self._client = client
+        self._settings = context.settings
+        self.config = context.config
+        self.model_version = model_version
+        self.active: Artifact | None = None
+        if not file or model_version in context.catalog.versions:
+            document = client.call("GET", "/v1/calibrator", model_version=model_version)
+            self.active = load_artifact(msgspec.json.encode(document))
             self.model_version = self.active.model_version
         if file:
-            models = list(self._setup.catalog.versions.values())
-            known = self.active or (models[0] if len(models) == 1 else None)
-            self.sample = read_sample(file, options.names(classes) or (known.classes if known else None), self.config)
+            self.sample = read_sample(file, options.names(classes) or self._known_classes(context.catalog), self.config)
         else:
-            self.sample, period = unpack_sample(
-                client.call("GET", "/local/sample", model_version=model_version, start=start, end=end)
-            )
+            packed = client.call("GET", "/local/sample", model_version=model_version, start=start, end=end)
+            self.sample, period = unpack_sample(packed)
             say(f"Using {len(self.sample):,} labels from {period}.", to_stderr=True)
-        note_strangers(self.sample)
+        warn_of_unknown_labels(self.sample)
         self.policy = self.active.policy if self.active else self.config.policy
 
+    @property
+    def binary(self) -> bool:
+        """Whether the sample has two classes."""
+        return len(self.sample.classes) == 2
+
+    def _known_classes(self, catalog: Catalog) -> tuple[str, ...] | None:
+        """Give the classes of the named model version, or of the only one."""
+        if self.active:
+            return self.active.classes
+        models = list(catalog.versions.values())
+        return models[0].classes if len(models) == 1 else None
+
     def calibrator(self, temperature: float | None = None, method: str | None = None) -> tuple[str, Calibrator]:
-        """The one that the options name; else the active one; else a fitted temperature."""
+        """Choose a method and its calibrator: as the options say, else the active one, else a fitted temperature."""
         if temperature and method:
             raise click.UsageError("give --temperature or --method, not both")
         if temperature:
             return "temperature", Temperature(temperature)
         if self.active and not method:
             return self.active.method, self.active.parameters
-        return method or "temperature", fit(method or "temperature", self.sample)
+        method = method or "temperature"
+        return method, fit(method, self.sample)
 
     def assessed(self, calibrator: Calibrator) -> Assessment:
+        """Score the sample under a calibrator."""
         return Assessment(self.sample, predict(calibrator, self.sample))
 
     def deliver(
@@ -93,21 +111,20 @@ class Workbench:
             evidence={"labels": len(self.sample)} | evidence,
         )
         if publish or promote:
-            reference = reference_of(self.sample, artifact, self._setup.settings)
-            artifact = msgspec.convert(
-                self._client.call(
-                    "POST", "/local/calibrators", artifact=artifact, reference=reference, promote=promote
-                ),
-                Artifact,
-            )
-            version = artifact.calibrator_version
-            say(
-                f"{described(msgspec.to_builtins(artifact))} is active."
-                if promote
-                else f"Published {version}. To serve it: calmon calibrators promote {version}",
-                to_stderr=True,
-            )
+            artifact = self._register(artifact, promote)
         if output:
             write_atomically(output, dump_artifact(artifact))
             say(f"Wrote {output}", to_stderr=True)
         return artifact.calibrator_version
+
+    def _register(self, artifact: Artifact, promote: bool) -> Artifact:
+        reference = reference_of(self.sample, artifact, self._settings)
+        stored = self._client.call(
+            "POST", "/local/calibrators", artifact=artifact, reference=reference, promote=promote
+        )
+        version = stored["calibrator_version"]
+        if promote:
+            say(f"{calibrator_title(stored)} is active.", to_stderr=True)
+        else:
+            say(f"Published {version}. To serve it: calmon calibrators promote {version}", to_stderr=True)
+        return msgspec.convert(stored, Artifact)
