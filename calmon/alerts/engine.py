@@ -1,21 +1,32 @@
 """Walking each alert through its states. It reads no clock, and stores and sends nothing."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, SupportsFloat
 from urllib.parse import urlencode
 
 from msgspec.structs import replace
 
 from calmon.alerts.context import Context, Snapshot
 from calmon.alerts.rules.rule import Finding, Rule, Verdict
+from calmon.alerts.rules.slices import ALL_CLASSES
 from calmon.schemas import limits
 from calmon.schemas.alerts import Alert, State, alert_key
-from calmon.schemas.config import CLASS_FIELD
 from calmon.schemas.times import DAY, HOUR, iso, parse_time
 
+# A few stray records under an unknown model version, as from a test or a typing error, raise no alert.
 MIN_REQUESTS_WITHOUT_BASELINE = 100
+# One block of a two-day rule: time for the whole model to fire in its segments' place, yet no long delay otherwise.
 _SEGMENTS_WAIT = 12 * HOUR
-_QUIET: Mapping[Verdict, State] = {
+# An alert reads as resolved for this long, so that whoever comes in the next morning sees what happened.
+_RESOLVED_FOR = DAY
+# An alert names the worst segments of a whole day, so that the list does not change with the time of day.
+_WORST_SEGMENTS_HOURS = 24
+# The name under which rules on the monitor itself are judged.
+_NO_MODEL = ""
+_STATE_UNLESS_FIRING: Mapping[Verdict, State] = {
+    Verdict.BREACH: "firing",
     Verdict.PENDING: "pending",
     Verdict.UNKNOWN: "too_little_data",
     Verdict.HOLD: "ok",
@@ -24,56 +35,64 @@ _QUIET: Mapping[Verdict, State] = {
 
 
 def judged_models(snapshot: Snapshot) -> list[str]:
-    """Those with a baseline, and the busiest of those without."""
-    requests: dict[str, float] = {}
-    for (name, _), hourly in zip(*snapshot.timeline[:2], strict=True):
-        requests[name] = requests.get(name, 0) + hourly.sum()
-    unknown = [
+    """The model versions that rules run on: those with a baseline and the busiest of the rest, unless retired."""
+    catalog = snapshot.catalog
+    requests: Counter[str] = Counter()
+    for (name, _), hourly in zip(snapshot.timeline.names, snapshot.timeline.requests, strict=True):
+        requests[name] += hourly.sum()
+    without_baseline = [
         name
-        for name, count in requests.items()
-        if count >= MIN_REQUESTS_WITHOUT_BASELINE and name not in snapshot.catalog.versions
+        for name, count in requests.most_common()
+        if count >= MIN_REQUESTS_WITHOUT_BASELINE and name not in catalog.versions
     ]
-    names = [
-        *snapshot.catalog.versions,
-        *sorted(unknown, key=requests.__getitem__, reverse=True)[: limits.JUDGED_MODELS],
-    ]
-    return [name for name in names if name not in snapshot.catalog.retired]
+    names = [*catalog.versions, *without_baseline[: limits.JUDGED_MODELS]]
+    return [name for name in names if name not in catalog.retired]
+
+
+class RuleFailure(NamedTuple):
+    """A rule that raised, and what it raised."""
+
+    rule: str
+    error: Exception
 
 
 class Evaluation:
     """One pass of the rules. It changes `alerts`, which must be the mapping that `snapshot` holds."""
 
     def __init__(self, snapshot: Snapshot, alerts: dict[str, Alert], url: str) -> None:
-        self._snapshot, self._alerts, self._url, self._time = snapshot, alerts, url, iso(snapshot.now)
+        self._snapshot = snapshot
+        self._alerts = alerts
+        self._url = url
+        self._time = iso(snapshot.now)
         self.changes: list[Alert] = []
         """Each alert that fired or resolved."""
-        self.failures: list[tuple[str, Exception]] = []
+        self.failures: list[RuleFailure] = []
 
     def tidy(self, rules: Sequence[Rule]) -> None:
-        """End the alerts that no rule will judge again."""
-        names, retired = {rule.name for rule in rules}, self._snapshot.catalog.retired
+        """End the alerts that no rule will judge again, and forget those of segments that resolved long ago."""
+        configured = {rule.name for rule in rules}
         for key, alert in list(self._alerts.items()):
-            if alert.rule not in names or alert.model_version in retired:
-                self.close(
-                    key,
-                    "Its model version was retired." if alert.rule in names else "The rule is no longer configured.",
-                )
-                self._alerts.pop(key, None)
-            elif alert.segment and alert.state == "resolved" and alert.since < iso(self._snapshot.now - DAY):
+            if alert.rule not in configured:
+                self._forget(key, "The rule is no longer configured.")
+            elif alert.model_version in self._snapshot.catalog.retired:
+                self._forget(key, "Its model version was retired.")
+            elif alert.segment and alert.state == "resolved" and not self._is_recent(alert):
                 del self._alerts[key]
 
     def run(self, rules: Sequence[Rule]) -> None:
+        """Judge each model version, then the monitor itself. A rule that raises is listed in `failures`."""
         self.tidy(rules)
-        for name in [*judged_models(self._snapshot), ""]:
+        for name in [*judged_models(self._snapshot), _NO_MODEL]:
             context = Context(self._snapshot, name)
             for rule in rules:
-                if rule.per_model == bool(name):
+                if rule.per_model == (name != _NO_MODEL):
                     try:
                         self._apply(context, rule, rule.check(context, rule))
                     except Exception as error:  # one broken rule must not blind the others
-                        self.failures.append((rule.name, error))
+                        self.failures.append(RuleFailure(rule.name, error))
 
     def close(self, key: str, summary: str) -> None:
+        """End an alert whatever its rule says. One that fires resolves with `summary`; one that has not is dropped."""
         alert = self._alerts[key]
         if alert.state == "firing":
             self._alerts[key] = replace(alert, state="resolved", since=self._time, summary=summary)
@@ -81,92 +100,127 @@ class Evaluation:
         elif alert.state != "resolved":
             del self._alerts[key]
 
+    def _forget(self, key: str, summary: str) -> None:
+        self.close(key, summary)
+        self._alerts.pop(key, None)
+
+    def _is_recent(self, resolved: Alert) -> bool:
+        return resolved.since >= iso(self._snapshot.now - _RESOLVED_FOR)
+
     def _apply(self, context: Context, rule: Rule, findings: Iterable[Finding]) -> None:
         """The whole model comes first. While it fires its segments are folded in; while it is pending they wait."""
-        seen = set()
+        judged = set()
         for finding in findings:
             whole = context.alert(rule.name) if finding.segment else None
             if whole and whole.state == "firing":
                 break
             key = alert_key(rule.name, context.name, finding.segment)
-            if whole and whole.state == "pending" and finding.verdict is Verdict.BREACH:
-                old = self._alerts.get(key)
-                if not old or old.state != "pending" or self._snapshot.now - parse_time(old.since) < _SEGMENTS_WAIT:
-                    finding.verdict = Verdict.PENDING
-            seen.add(key)
+            if whole and whole.state == "pending" and finding.verdict is Verdict.BREACH and not self._has_waited(key):
+                finding.verdict = Verdict.PENDING
+            judged.add(key)
             self._step(context, rule, finding, key)
+        self._close_unjudged_segments(context, rule, judged)
+
+    def _has_waited(self, key: str) -> bool:
+        old = self._alerts.get(key)
+        if not old or old.state != "pending":
+            return False
+        return self._snapshot.now - parse_time(old.since) >= _SEGMENTS_WAIT
+
+    def _close_unjudged_segments(self, context: Context, rule: Rule, judged: set[str]) -> None:
+        """A segment that fires stays open unless it is folded in, since missing data never ends an alert."""
         folded = context.firing(rule.name)
         for key, alert in list(self._alerts.items()):
             mine = alert.segment and alert.rule == rule.name and alert.model_version == context.name
-            if mine and key not in seen and (folded or alert.state != "firing"):
+            if mine and key not in judged and (folded or alert.state != "firing"):
                 self.close(key, "Folded into the alert for the whole model.")
 
     def _step(self, context: Context, rule: Rule, finding: Finding, key: str) -> None:
         old = self._alerts.get(key)
-        was = old.state if old else None
-        state: State
-        if was == "firing":
-            state = "resolved" if finding.verdict is Verdict.CLEAR else "firing"
-            if state == "firing" and (finding.verdict is Verdict.UNKNOWN or not finding.summary):
-                return
-        else:
-            state = "firing" if finding.verdict is Verdict.BREACH else _QUIET[finding.verdict]
-            if old and was == "resolved" and state == "ok" and old.since >= iso(self._snapshot.now - DAY):
-                return
-        if finding.segment and state == "ok":
+        state = self._next_state(old, finding)
+        if state is None:
+            return
+        if finding.segment and state == "ok":  # healthy segments are too many to keep
             self._alerts.pop(key, None)
             return
-        ongoing = old if was == "firing" else None
+        alert = self._alert_of(context, rule, finding, state, old)
+        self._alerts[key] = alert
+        if state in ("firing", "resolved") and not (old and old.state == state):
+            self.changes.append(alert)
+
+    def _next_state(self, old: Alert | None, finding: Finding) -> State | None:
+        """The state that a finding leads to, or None where the old alert stays as it is, figures and all."""
+        if old and old.state == "firing":
+            if finding.verdict is Verdict.CLEAR:
+                return "resolved"
+            if finding.verdict is Verdict.UNKNOWN or not finding.summary:
+                return None
+            return "firing"
+        state = _STATE_UNLESS_FIRING[finding.verdict]
+        if state == "ok" and old and old.state == "resolved" and self._is_recent(old):
+            return None
+        return state
+
+    def _alert_of(self, context: Context, rule: Rule, finding: Finding, state: State, old: Alert | None) -> Alert:
         alert = Alert(
             rule=rule.name,
             model_version=context.name,
             segment=finding.segment,
             state=state,
-            # Receivers identify an incident partly by its severity, so a reload leaves an open one as it is.
-            severity=ongoing.severity if ongoing else finding.severity or rule.severity,
-            since=old.since if old and was == state else self._time,
-            fired_at=ongoing.fired_at if ongoing else self._time if state == "firing" else None,
+            severity=finding.severity or rule.severity,
+            since=old.since if old and old.state == state else self._time,
+            fired_at=self._time if state == "firing" else None,
             summary=finding.summary,
-            value=_number(finding.value),
-            threshold=_number(rule.threshold if finding.threshold is None else finding.threshold),
-            interval=_pair(finding.interval),
+            value=_finite(finding.value),
+            threshold=_finite(rule.threshold if finding.threshold is None else finding.threshold),
+            interval=_finite_interval(finding.interval),
             labels=None if finding.labels is None else round(float(finding.labels)),
             action=rule.action,
             details=finding.details,
         )
-        if (
-            state == "resolved"
-            and "reference" in alert.summary
-            and context.model
-            and context.serving != context.model.state.baseline
-        ):
+        if old and old.state == "firing":
+            alert.fired_at = old.fired_at
+            # Receivers identify an incident partly by its severity, so a reload leaves an open one as it is.
+            alert.severity = old.severity
+        if state == "resolved" and finding.cites_reference and _has_swapped(context):
             alert.summary += f" Since the swap, the reference is that of {context.serving}."
         if state in ("firing", "resolved", "pending"):
-            self._add_links(context, rule, alert)
-        self._alerts[key] = alert
-        if state != was and state in ("firing", "resolved"):
-            self.changes.append(alert)
+            self._add_links(rule, alert)
+        if state == "firing" and alert.model_version and alert.labels and not alert.segment:
+            alert.worst_segments = context.worst_segments(_WORST_SEGMENTS_HOURS)
+        return alert
 
-    def _add_links(self, context: Context, rule: Rule, alert: Alert) -> None:
+    def _add_links(self, rule: Rule, alert: Alert) -> None:
         alert.runbook_url = rule.runbook_url or f"{self._url}/runbooks#{rule.name}"
-        view = {"model": alert.model_version}
-        for field, value in alert.segment.items():
-            view |= {} if (field, value) == (CLASS_FIELD, "*") else {"field": field, "value": value}
-        alert.dashboard_url = f"{self._url}/?{urlencode(view)}" if alert.model_version else f"{self._url}/health"
+        alert.dashboard_url = self._url + _dashboard_path(alert)
         if window := alert.details.get("labelled_window"):
-            alert.details["export_url"] = (
-                f"{self._url}/v1/export?{urlencode({'model_version': alert.model_version} | window)}"
-            )
-        if alert.state == "firing" and alert.model_version and alert.labels and not alert.segment:
-            alert.worst_segments = context.worst_segments(24)
+            query = urlencode({"model_version": alert.model_version} | window)
+            alert.details["export_url"] = f"{self._url}/v1/export?{query}"
 
 
-def _number(value: object) -> float | None:
-    return None if value is None or not math.isfinite(number := float(value)) else number  # type: ignore[arg-type]
+def _has_swapped(context: Context) -> bool:
+    return context.model is not None and context.serving != context.model.state.baseline
 
 
-def _pair(interval: Sequence[float] | None) -> tuple[float, float] | None:
+def _dashboard_path(alert: Alert) -> str:
+    if not alert.model_version:
+        return "/health"
+    query = {"model": alert.model_version}
+    if alert.segment != ALL_CLASSES:
+        for field, value in alert.segment.items():
+            query |= {"field": field, "value": value}
+    return f"/?{urlencode(query)}"
+
+
+def _finite(value: SupportsFloat | None) -> float | None:
+    if value is None:
+        return None
+    number = float(value)
+    return number if math.isfinite(number) else None
+
+
+def _finite_interval(interval: Sequence[float] | None) -> tuple[float, float] | None:
     if interval is None:
         return None
-    low, high = map(_number, interval)
+    low, high = map(_finite, interval)
     return None if low is None or high is None else (low, high)

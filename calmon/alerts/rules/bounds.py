@@ -8,23 +8,32 @@ import numpy as np
 
 from calmon.alerts.context import Context
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
-from calmon.alerts.rules.slices import fields_of, findings, required_sigmas
+from calmon.alerts.rules.slices import SliceTests, fields_of, findings, required_sigmas
 from calmon.calibration.cells import Cells
 from calmon.calibration.estimates import Z95
 from calmon.calibration.scores import Array, ratio
 from calmon.data.cube import MARGIN, STEP, Cube, Slice
 from calmon.errors import CalmonError
 from calmon.reports.figures import INTERVAL, figures, shift_figures
-from calmon.schemas.config import CLASS_FIELD, CustomRule
+from calmon.schemas.config import CLASS_FIELD, CustomRule, Targets
 
 _SHIFTS = ("kl_divergence_vs_train", "confidence_kl", "margin_kl")
-_SHARES = ("coverage", "clarification_rate", "fallback_rate", "label_rate")
-_LABEL_FREE = (*_SHIFTS, *_SHARES[:3], "requests", "avg_top_confidence", "avg_margin", "accuracy_if_calibrated")
+_DECISION_SHARES = ("coverage", "clarification_rate", "fallback_rate")
+_SHARES = (*_DECISION_SHARES, "label_rate")
+_LABEL_FREE = (*_SHIFTS, *_DECISION_SHARES, "requests", "avg_top_confidence", "avg_margin", "accuracy_if_calibrated")
 _COUNTS = ("requests", "labels", "label_rate")
 METRICS = (*(name for name in figures(Cells.empty(1)) if not name.endswith(INTERVAL)), *_SHIFTS)
+"""The figures that a custom rule may name."""
+
+# A figure with no interval must come this share of the limit back from it, or it would flap there.
+_CLEAR_MARGIN = 0.02
+# A custom rule needs the evidence that `target_missed` needs by default, whose test it shares.
+_CUSTOM_SIGMAS = 3.0
 
 
 class Bound(NamedTuple):
+    """A limit on one published figure."""
+
     metric: str
     limit: float
     above: bool
@@ -32,8 +41,11 @@ class Bound(NamedTuple):
 
 
 class _Judged(NamedTuple):
+    """One bound's tests and figures, for each slice."""
+
+    bound: Bound
     slices: Sequence[Slice]
-    states: tuple[Array, ...]
+    tests: SliceTests
     value: Array
     interval: Array
     labels: Array
@@ -41,66 +53,107 @@ class _Judged(NamedTuple):
 
 def _judge(context: Context, rule: Rule, bound: Bound) -> _Judged:
     """A breach needs the whole interval past the limit. A figure with no interval is taken at face value."""
-    labelled = bound.metric not in (*_LABEL_FREE, *_COUNTS)
-    cube = context.periods([rule.window_hours], fields_of(context, rule), labelled)
-    if bound.metric in _COUNTS:  # a swap must not look like a drop in traffic
-        end = context.snapshot.end
-        cube = context.snapshot.history.cube(context.name, fields_of(context, rule), [end - rule.window_hours, end])
+    needs_labels = bound.metric not in (*_LABEL_FREE, *_COUNTS)
+    cube = _window(context, rule, bound.metric, needs_labels)
+    cells = cube.cells[0]
     sigmas = float(required_sigmas(rule, cube.slices).max())
-    strict, usual = figures(cube.cells[0], sigmas=sigmas), figures(cube.cells[0])
+    strict = figures(cells, sigmas=sigmas)
     if bound.metric in _SHIFTS:
         strict[bound.metric] = _shift(context, rule, bound.metric)
-    value, labels = strict[bound.metric] * 1.0, cube.cells[0].labels.sum(-1)
-    sd = np.sqrt(ratio(value * (1 - value), strict["requests"], 0)) if bound.metric in _SHARES else np.zeros(len(value))
-    plain = value[:, None] + sd[:, None] * np.array([-1, 1])
-    wide = strict.get(bound.metric + INTERVAL, value[:, None] + (plain - value[:, None]) * sigmas)
-    interval = usual.get(bound.metric + INTERVAL, value[:, None] + (plain - value[:, None]) * Z95)
-    known = ~np.isnan(value) & ((labels >= rule.min_labels) | (not labelled))
-    breach = known & (wide[:, 0] > bound.limit if bound.above else wide[:, 1] < bound.limit)
-    # A figure with no interval must come 2% of the limit back from it, or it would flap there.
-    back = np.where(wide[:, 0] == wide[:, 1], 0.02 * abs(bound.limit), 0)
-    clear = known & (value <= bound.limit - back if bound.above else value >= bound.limit + back)
-    return _Judged(cube.slices, (breach, clear, known), value, interval, labels)
+    value = strict[bound.metric].astype(float)
+    low, high = _interval(strict, bound.metric, value, sigmas).T
+    labels = cells.labels.sum(-1)
+
+    known = ~np.isnan(value)
+    if needs_labels:
+        known = known & (labels >= rule.min_labels)
+    margin = np.where(low == high, _CLEAR_MARGIN * abs(bound.limit), 0)
+    if bound.above:
+        breach = low > bound.limit
+        clear = value <= bound.limit - margin
+    else:
+        breach = high < bound.limit
+        clear = value >= bound.limit + margin
+    tests = SliceTests(known & breach, known & clear, known, pending=np.zeros_like(known))
+    return _Judged(bound, cube.slices, tests, value, _interval(figures(cells), bound.metric, value, Z95), labels)
+
+
+def _window(context: Context, rule: Rule, metric: str, needs_labels: bool) -> Cube:
+    fields = fields_of(context, rule)
+    if metric in _COUNTS:  # of every calibrator, since a swap must not look like a drop in traffic
+        end = context.snapshot.end
+        return context.snapshot.history.cube(context.name, fields, [end - rule.window_hours, end])
+    return context.periods([rule.window_hours], fields, needs_labels)
+
+
+def _interval(published: dict[str, Array], metric: str, value: Array, sigmas: float) -> Array:
+    """The published interval if there is one, a binomial one for a share, or else the value at both ends."""
+    if metric + INTERVAL in published:
+        return published[metric + INTERVAL]
+    sd = np.sqrt(ratio(value * (1 - value), published["requests"], 0)) if metric in _SHARES else 0
+    centre = value[:, None]
+    at_one_sigma = np.stack([value - sd, value + sd], -1)
+    return centre + (at_one_sigma - centre) * sigmas
 
 
 def _shift(context: Context, rule: Rule, metric: str) -> Array:
-    cube: Cube = context.periods([rule.window_hours], (CLASS_FIELD, STEP, MARGIN), labelled=False, flat=True)
+    cube = context.periods([rule.window_hours], (CLASS_FIELD, STEP, MARGIN), labelled=False, flat=True)
     model = context.model
-    return shift_figures(cube, model.classes if model else (), model.state.prior if model else {}, context.reference)[
-        metric
-    ]
+    classes = model.classes if model else ()
+    prior = model.state.prior if model else {}
+    return shift_figures(cube, classes, prior, context.reference)[metric]
 
 
-def _described(rule: Rule, bound: Bound, judged: _Judged, i: int) -> Finding:
+def _described(rule: Rule, judged: _Judged, i: int) -> Finding:
+    """A finding with the figures of slice `i`. The caller sets its verdict."""
+    bound = judged.bound
     side = "at most" if bound.above else "at least"
     summary = (
         f"{bound.metric} is {judged.value[i]:.4g} over {rule.window_hours} hours; "
         f"it should be {side} {bound.limit:.4g}."
     )
-    return Finding(Verdict.HOLD, summary, judged.value[i], judged.interval[i], judged.labels[i], bound.limit)
+    return Finding(
+        Verdict.HOLD,
+        summary,
+        value=judged.value[i],
+        interval=judged.interval[i],
+        labels=judged.labels[i],
+        threshold=bound.limit,
+    )
+
+
+def _target_bounds(targets: Targets) -> list[Bound]:
+    bounds = []
+    if targets.min_coverage is not None:
+        bounds.append(Bound("coverage", targets.min_coverage, above=False))
+    if targets.max_risk is not None:
+        bounds.append(Bound("estimated_auto_route_accuracy", 1 - targets.max_risk, above=False))
+    if targets.min_accuracy is not None:
+        bounds.append(Bound("accuracy_estimate", targets.min_accuracy, above=False))
+    if targets.max_ece is not None:
+        bounds.append(Bound("ece_estimate", targets.max_ece, above=True))
+    return bounds
 
 
 def target_missed(context: Context, rule: Rule) -> Iterator[Finding]:
-    targets = context.snapshot.config.targets
-    wanted = [
-        ("coverage", targets.min_coverage, False),
-        ("estimated_auto_route_accuracy", None if targets.max_risk is None else 1 - targets.max_risk, False),
-        ("accuracy_estimate", targets.min_accuracy, False),
-        ("ece_estimate", targets.max_ece, True),
-    ]
-    bounds = [Bound(metric, limit, above) for metric, limit, above in wanted if limit is not None]
-    if not bounds:
-        yield from [Finding(Verdict.CLEAR, "No target is set.")] if context.firing(rule.name) else []
+    """The whole model misses a configured target. One finding names all that are missed, with the first's figures."""
+    targets = [_judge(context, rule, bound) for bound in _target_bounds(context.snapshot.config.targets)]
+    if not targets:
+        if context.firing(rule.name):
+            yield Finding(Verdict.CLEAR, "No target is set.")
         return
-    each = [_judge(context, rule, bound) for bound in bounds]
-    breach, clear, known = (np.array([judged.states[i][0] for judged in each]) for i in range(3))
-    missed = [_described(rule, bounds[i], each[i], 0) for i in np.flatnonzero(breach).tolist() or [int(clear.argmin())]]
-    missed[0].summary = " ".join(finding.summary for finding in missed)
-    missed[0].verdict = verdict(breach.any(), clear.all(), known.all())
-    yield missed[0]
+    missed = [target for target in targets if target.tests.breach[0]]
+    not_clear = [target for target in targets if not target.tests.clear[0]]
+    quoted = missed or not_clear[:1] or targets[:1]
+    described = [_described(rule, target, 0) for target in quoted]
+    finding = described[0]
+    finding.summary = " ".join(each.summary for each in described)
+    finding.verdict = verdict(missed, clear=not not_clear, known=all(target.tests.known[0] for target in targets))
+    yield finding
 
 
 def custom_rule(settings: CustomRule) -> Rule:
+    """The rule that an entry of `[[custom_rules]]` describes. Raises `CalmonError` if its metric cannot be judged."""
     if settings.metric not in METRICS:
         raise CalmonError(
             f"custom rule {settings.name}: unknown metric {settings.metric!r}; choose from {', '.join(METRICS)}"
@@ -109,11 +162,11 @@ def custom_rule(settings: CustomRule) -> Rule:
         raise CalmonError(f"custom rule {settings.name}: {settings.metric} is known for the whole model only")
     limit = settings.above if settings.above is not None else settings.below
     assert limit is not None
-    bound = Bound(settings.metric, limit, settings.above is not None)
+    bound = Bound(settings.metric, limit, above=settings.above is not None)
 
     def check(context: Context, rule: Rule) -> Iterator[Finding]:
         judged = _judge(context, rule, bound)
-        return findings(context, rule, judged.slices, judged.states, partial(_described, rule, bound, judged))
+        return findings(context, rule, judged.slices, judged.tests, partial(_described, rule, judged))
 
     return Rule(
         settings.name,
@@ -121,7 +174,7 @@ def custom_rule(settings: CustomRule) -> Rule:
         settings.severity,
         limit,
         settings.window_hours,
-        sigmas=3.0,
+        sigmas=_CUSTOM_SIGMAS,
         segments=tuple(settings.segments),
         action=settings.action,
         runbook_url=settings.runbook_url or "",

@@ -1,128 +1,187 @@
 """Rules on the level of ECE."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from calmon.alerts.context import Context, ladder
-from calmon.alerts.rules.persistence import Persistence, recovered
+from calmon.alerts.rules.persistence import Persistence, Quoted, recovered
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
-from calmon.alerts.rules.slices import fields_of, findings, required_sigmas
+from calmon.alerts.rules.slices import SliceTests, class_mask, fields_of, findings, required_sigmas
 from calmon.calibration.estimates import Estimate
 from calmon.calibration.evidence import Gaps
 from calmon.calibration.scores import Array
 from calmon.data.cube import Slice
-from calmon.schemas.config import CLASS_FIELD
+
+# A segment keeps its own baseline only where that is worse than the whole model's by more than noise.
+_WORSE_BASELINE_SIGMAS = 2
+# A class with fewer labels at baseline is as good as unseen. Each of its bins is then taken to be uncertain by 0.1,
+# so that only a gross fault stands out against it.
+_SEEN_CLASS_LABELS = 10
+_UNSEEN_CLASS_VARIANCE = 0.01
+# A weak class has recovered within this share of the limit above its baseline, which leaves room for noise.
+_WEAK_CLASS_ALLOWANCE = 0.5
+# Earlier traffic leaves out the window's four blocks and two more, in which the drift may have begun.
+_BLOCKS_NOT_EARLIER = 6
+# It sets a level only with this many times a block's `min_labels`, so that the level is steadier than the window.
+_EARLIER_LABELS_FACTOR = 20
+# A break ends only on the longest of its windows, this share of them, so that a calm hour or two does not end it.
+_RECOVERY_WINDOWS = 0.25
 
 
-def described(context: Context, estimate: Estimate, hours: int, level: float) -> Finding:
-    ece = float(estimate.gaps.total) if estimate.labels else np.nan
-    summary = f"ECE is {ece:.3f} over {hours} hours, against a limit of {level:.3g}." if estimate.labels else ""
-    if estimate.known and context.model and context.model.binary:
-        score, rate = estimate.positive_class()
-        summary += f" The mean score is {score:.3f}, and the share of positives {rate:.3f}."
-    elif estimate.known:
-        summary += f" Mean confidence is {estimate.confidence:.3f} and accuracy {estimate.accuracy:.3f}."
-    return Finding(Verdict.HOLD, summary, ece, estimate.ece_interval(), estimate.labels, level)
+class _HighEce(NamedTuple):
+    window: Persistence
+    lasting: Array
+    tests: SliceTests
 
 
-def _baselines(context: Context, slices: Sequence[Slice], classes: Array) -> Gaps | None:
-    """A class is held to its own baseline. A segment is held to the whole model's, unless its own was clearly worse."""
-    if not context.reference:
-        return None
-    own, whole = context.reference.by_slice(tuple(slices)), context.reference.overall.gaps
-    keeps = (classes | (own.gaps.excess_over(whole) > 2))[:, None]
-    unseen = (classes & (own.labels < 10))[:, None]
-    return Gaps(
-        np.where(keeps, own.gaps.gap, whole.gap),
-        np.where(unseen, 0.01, np.where(keeps, own.gaps.variance, whole.variance)),
-    )
+class _GoodValue(NamedTuple):
+    """A past state that ECE may have drifted from, and how many of the window's stretches may be compared with it."""
 
-
-def _high(context: Context, rule: Rule, fields: list[str]) -> tuple[Persistence, Array, tuple[Any, ...]]:
-    window = Persistence(context, rule, fields)
-    slices = window.cube.slices
-    classes, sigmas = np.array([field == CLASS_FIELD for field, _ in slices]), required_sigmas(rule, slices)
-    baseline = _baselines(context, slices, classes)
-    lasting = window.lasting(rule.limit, sigmas, baseline, absolute=~classes)
-    clear = window.recovered(rule.limit)
-    if baseline is not None:  # a class that was weak from the start has recovered once it is no worse than then
-        clear |= classes & window.recovered(baseline.debiased + rule.limit / 2) & ~lasting.any(0)
-    return window, lasting, (lasting.any(axis=0), clear, window.known, window.begun(rule.limit, sigmas, baseline))
+    gaps: Gaps
+    stretches: int
 
 
 def ece_high(context: Context, rule: Rule) -> Iterator[Finding]:
-    window, lasting, states = _high(context, rule, fields_of(context, rule, with_classes=True))
-    found = findings(
-        context, rule, window.cube.slices, states, lambda i: described(context, *window.shown(lasting, i), rule.limit)
-    )
-    return _in_domain(context, found)
+    """ECE has been over the limit for the whole window: overall, in a segment, or in predicted classes."""
+    window, lasting, tests = _test_high(context, rule, fields_of(context, rule, with_classes=True))
+
+    def describe(i: int) -> Finding:
+        return _described(context, window.quoted(lasting, i), rule.limit)
+
+    return _in_domain(context, findings(context, rule, window.cube.slices, tests, describe))
 
 
 def ood_calibration(context: Context, rule: Rule) -> Iterator[Finding]:
-    if not (outside := context.snapshot.config.out_of_domain):
+    """The test of `ece_high` on the out-of-domain slices. None starts firing while that rule fires overall."""
+    outside = context.snapshot.config.out_of_domain
+    if not outside:
         return
-    window, lasting, (breach, clear, *rest) = _high(context, rule, list(outside))
+    window, lasting, tests = _test_high(context, rule, list(outside))
+    if context.firing("ece_high"):
+        tests = tests._replace(breach=np.zeros_like(tests.breach))
     for i, (field, value) in enumerate(window.cube.slices):
         if outside.get(field) == value:
-            finding = described(context, *window.shown(lasting, i), rule.limit)
-            finding.verdict = verdict(
-                breach[i] and not context.firing("ece_high"), clear[i], *(state[i] for state in rest)
-            )
+            finding = _described(context, window.quoted(lasting, i), rule.limit)
+            finding.verdict = tests.verdict(i)
             finding.segment = {field: value}
             yield finding
 
 
-def _in_domain(context: Context, found: Iterator[Finding]) -> Iterator[Finding]:
-    """The out-of-domain slice is expected to be worse, and has a rule of its own."""
-    outside = context.snapshot.config.out_of_domain.items()
-    return (finding for finding in found if not finding.segment.items() & outside)
-
-
 def ece_drift(context: Context, rule: Rule) -> Iterator[Finding]:
-    """The last good value is the reference's, or that of the traffic before the window, which has more labels."""
+    """ECE has been over its last good value by the limit, for the whole window.
+
+    The last good value is the reference's, or that of the traffic before the window, which has more labels.
+    """
     window = Persistence(context, rule, [])
-    blocks = window.cube.cells.data.shape[1]
-    earlier = Estimate(window.cube.overall.combined((np.arange(blocks) < blocks - 6) * 1.0))
-    goods = [(earlier.gaps, 1)] if earlier.known and earlier.labels >= 20 * rule.min_labels else []
-    goods += [(context.reference.overall.gaps, len(window.hours))] if context.reference else []
+    goods = _good_values(context, rule, window)
     if not goods:
         yield Finding(Verdict.UNKNOWN)
         return
-    levels = [float(good.debiased) + rule.limit for good, _ in goods]
+    levels = [float(good.gaps.debiased) + rule.limit for good in goods]
     lasting = [
-        window.lasting(level, rule.sigmas, good, False)[:most]
-        for (good, most), level in zip(goods, levels, strict=True)
+        window.lasting(level, rule.sigmas, good.gaps, absolute=False)[: good.stretches]
+        for good, level in zip(goods, levels, strict=True)
     ]
-    chosen = int(np.argmax([each.any() for each in lasting]))
+    chosen = next((i for i, each in enumerate(lasting) if each.any()), 0)
     level = levels[chosen]
     if alert := context.firing(rule.name):
         # The drift would in time become the earlier traffic itself, so the level is the one that it fired at.
-        same = alert.details.get("calibrator_version") == context.serving
-        level = alert.threshold if same and alert.threshold else levels[-1]
-    finding = described(context, *window.shown(lasting[chosen], 0), level)
-    begun = window.begun(level, rule.sigmas, goods[chosen][0])[0]
-    finding.verdict = verdict(lasting[chosen].any(), window.recovered(level)[0], window.known[0], begun)
+        same_calibrator = alert.details.get("calibrator_version") == context.serving
+        level = alert.threshold if same_calibrator and alert.threshold else levels[-1]
+    finding = _described(context, window.quoted(lasting[chosen], 0), level)
+    finding.verdict = verdict(
+        breach=lasting[chosen].any(),
+        clear=window.recovered(level)[0],
+        known=window.known[0],
+        pending=window.begun(level, rule.sigmas, goods[chosen].gaps)[0],
+    )
     finding.details = {"calibrator_version": context.serving}
     yield finding
 
 
 def calibration_break(context: Context, rule: Rule) -> Iterator[Finding]:
+    """ECE is over the limit beyond doubt, however briefly: overall or in a segment."""
     spans = ladder(rule.window_hours)
     cube = context.trailing(spans, fields_of(context, rule))
     estimate = Estimate(cube.cells)
     enough = estimate.labels >= rule.min_labels
     bound = np.where(enough, estimate.gaps.at_least(required_sigmas(rule, cube.slices)), -1)
     breach = bound.max(0) > rule.limit
-    clear = recovered(estimate[len(spans) * 3 // 4 :], rule.limit, 2 * rule.min_labels) & ~breach
     # The whole model is on its way to firing once its estimate is over the limit; segments then wait for it.
     pending = (enough & (estimate.gaps.at_least(0) > rule.limit) & (bound > 0)).any(0)
+    first_long = int(len(spans) * (1 - _RECOVERY_WINDOWS))
+    clear = recovered(estimate[first_long:], rule.limit, rule.min_labels) & ~breach & ~pending
+    tests = SliceTests(breach, clear, known=enough[-1], pending=pending)
 
     def describe(i: int) -> Finding:
         best = int(bound[:, i].argmax()) if breach[i] else len(spans) - 1
-        return described(context, estimate[best, i], context.seen(spans[best]), rule.limit)
+        return _described(context, Quoted(estimate[best, i], context.seen(spans[best])), rule.limit)
 
-    return _in_domain(
-        context, findings(context, rule, cube.slices, (breach, clear & ~pending, enough[-1], pending), describe)
+    return _in_domain(context, findings(context, rule, cube.slices, tests, describe))
+
+
+def _test_high(context: Context, rule: Rule, fields: list[str]) -> _HighEce:
+    window = Persistence(context, rule, fields)
+    slices = window.cube.slices
+    is_class = class_mask(slices)
+    sigmas = required_sigmas(rule, slices)
+    baseline = _baselines(context, slices, is_class)
+    lasting = window.lasting(rule.limit, sigmas, baseline, absolute=~is_class)
+    breach = np.asarray(lasting.any(0))
+    clear = window.recovered(rule.limit)
+    if baseline is not None:  # a class that was weak from the start has recovered once it is no worse than then
+        clear |= is_class & window.recovered(baseline.debiased + _WEAK_CLASS_ALLOWANCE * rule.limit) & ~breach
+    pending = window.begun(rule.limit, sigmas, baseline)
+    return _HighEce(window, lasting, SliceTests(breach, clear, window.known, pending))
+
+
+def _baselines(context: Context, slices: Sequence[Slice], is_class: Array) -> Gaps | None:
+    """A class is held to its own baseline. A segment is held to the whole model's, unless its own was clearly worse."""
+    if not context.reference:
+        return None
+    own = context.reference.by_slice(tuple(slices))
+    whole = context.reference.overall.gaps
+    keeps_own = is_class | (own.gaps.excess_over(whole) > _WORSE_BASELINE_SIGMAS)
+    unseen = is_class & (own.labels < _SEEN_CLASS_LABELS)
+    gap = np.where(keeps_own[:, None], own.gaps.gap, whole.gap)
+    variance = np.where(keeps_own[:, None], own.gaps.variance, whole.variance)
+    return Gaps(gap, np.where(unseen[:, None], _UNSEEN_CLASS_VARIANCE, variance))
+
+
+def _good_values(context: Context, rule: Rule, window: Persistence) -> list[_GoodValue]:
+    """That of earlier traffic and then the reference's, where each is known."""
+    blocks = window.cube.cells.data.shape[1]
+    is_earlier = np.arange(blocks) < blocks - _BLOCKS_NOT_EARLIER
+    earlier = Estimate(window.cube.overall.combined(is_earlier.astype(float)))
+    goods = []
+    if earlier.known and earlier.labels >= _EARLIER_LABELS_FACTOR * rule.min_labels:
+        goods.append(_GoodValue(earlier.gaps, stretches=1))  # a longer window would overlap it
+    if context.reference:
+        goods.append(_GoodValue(context.reference.overall.gaps, stretches=len(window.hours)))
+    return goods
+
+
+def _described(context: Context, quoted: Quoted, level: float) -> Finding:
+    """A finding with its figures and words. The caller sets its verdict."""
+    estimate, hours = quoted
+    ece = np.nan
+    summary = ""
+    if estimate.labels:
+        ece = float(estimate.gaps.total)
+        summary = f"ECE is {ece:.3f} over {hours} hours, against a limit of {level:.3g}."
+    if estimate.known and context.model and context.model.binary:
+        score, rate = estimate.positive_class()
+        summary += f" The mean score is {score:.3f}, and the share of positives {rate:.3f}."
+    elif estimate.known:
+        summary += f" Mean confidence is {estimate.confidence:.3f} and accuracy {estimate.accuracy:.3f}."
+    return Finding(
+        Verdict.HOLD, summary, value=ece, interval=estimate.ece_interval(), labels=estimate.labels, threshold=level
     )
+
+
+def _in_domain(context: Context, found: Iterator[Finding]) -> Iterator[Finding]:
+    """Leave out the out-of-domain slice, which is expected to be worse and has a rule of its own."""
+    outside = context.snapshot.config.out_of_domain.items()
+    return (finding for finding in found if not finding.segment.items() & outside)

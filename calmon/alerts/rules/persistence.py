@@ -5,6 +5,7 @@ midnight falls. The evidence is pooled over the four. Where labels are few, long
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,76 +15,124 @@ from calmon.calibration.estimates import Estimate
 from calmon.calibration.evidence import Gaps
 from calmon.calibration.scores import Array, ratio
 
+_BLOCKS = 4
+# How many times longer the blocks are made. With two-day rules, the last fills the lookback.
 _STRETCHES = (1, 2, 4, 7)
+# The evidence that the first and last block each need. It is less than the pool's, as each has a quarter of the labels.
 _END_SIGMAS = 2.0
+# Recovery takes less evidence than a breach, but enough that a figure at the level does not flap.
 _RECOVERY_SIGMAS = 1.5
+# It also takes this many times a rule's `min_labels`, which are for one block: the labels of half a window.
+_RECOVERY_LABELS_FACTOR = 2
+# Strata with no label add nothing to ECE, so past this share of traffic a low ECE is no sign of recovery.
 _MAX_BLIND = 0.25
 
 
+class Quoted(NamedTuple):
+    """The estimate that an alert quotes, and the hours that it covers."""
+
+    estimate: Estimate
+    hours: int
+
+
+class _Windows(NamedTuple):
+    """`weights` has a row for each window, over the unstretched blocks. The other fields pick out kinds of row."""
+
+    weights: Array
+    blocks: list[slice]
+    """Oldest first. Like `whole` and `newer_half`, each has one row for each stretch."""
+    whole: slice
+    newer_half: slice
+    ever_longer: Array
+    """The newer half of the shortest window, and then each whole one."""
+
+
 @cache
-def _windows(stretches: tuple[int, ...]) -> Array:
-    """Weights over the base blocks. For each stretch: four blocks, their sum, and the sum of the newer two."""
-    age, rows = np.arange(4 * stretches[-1])[::-1], []
-    for stretch in stretches:
-        rows += [age // stretch == block for block in (3, 2, 1, 0)] + [age < 4 * stretch, age < 2 * stretch]
-    return np.array(rows, float)
+def _windows(stretches: tuple[int, ...]) -> _Windows:
+    age = np.arange(_BLOCKS * stretches[-1])[::-1]
+    rows: list[Array] = []
+
+    def add(newest: int, oldest: int) -> slice:
+        """For each stretch, add the window from `newest` up to `oldest` of its blocks ago."""
+        first = len(rows)
+        rows.extend((age >= newest * stretch) & (age < oldest * stretch) for stretch in stretches)
+        return slice(first, len(rows))
+
+    blocks = [add(ago, ago + 1) for ago in reversed(range(_BLOCKS))]
+    whole = add(0, _BLOCKS)
+    newer_half = add(0, _BLOCKS // 2)
+    ever_longer = np.array([newer_half.start, *range(whole.start, whole.stop)])
+    return _Windows(np.array(rows, float), blocks, whole, newer_half, ever_longer)
 
 
 def recovered(estimate: Estimate, level: Array | float, min_labels: int) -> Array:
-    """Over ever longer windows on the first axis: one is surely under `level`, and no newer one is over it."""
-    gaps, enough = estimate.gaps, estimate.labels >= min_labels
+    """Whether, of the ever longer windows on the first axis, one is surely under `level` and no newer one is over."""
+    gaps = estimate.gaps
+    enough = estimate.labels >= _RECOVERY_LABELS_FACTOR * min_labels
     over = (gaps.debiased >= level) & enough
     under = (gaps.debiased + _RECOVERY_SIGMAS * gaps.sd < level) & enough & (estimate.unlabelled_share <= _MAX_BLIND)
-    return (under & ~np.logical_or.accumulate(over)).any(0)
+    over_since = np.logical_or.accumulate(over)
+    return (under & ~over_since).any(0)
 
 
 class Persistence:
-    """Arrays have the axes stretch and slice."""
+    """A rule's window in blocks, at each stretch. `lasting` has the axes stretch and slice; other tests, slice."""
 
     def __init__(self, context: Context, rule: Rule, fields: list[str]) -> None:
-        block = max(round(rule.window_hours / 4), 1)
-        stretches = tuple(stretch for stretch in _STRETCHES if 4 * stretch * block <= LOOKBACK_HOURS)
-        self.hours = [4 * stretch * block for stretch in stretches]
-        self.cube = context.periods(range(self.hours[-1], 0, -block), fields)
-        cells = self.cube.cells.combined(_windows(stretches))
-        self._seen, self._min_labels = context.seen, rule.min_labels
-        every = Estimate(cells)
-        self._blocks = [every.gaps[i::6] for i in range(4)]
-        self._labelled = np.all([every.labels[i::6] >= rule.min_labels for i in range(4)], axis=0)
-        self.pooled, self._newer = every[4::6], every[5::6]
-        self._recent = every[np.array([5, *range(4, 6 * len(stretches), 6)])]
+        block_hours = max(round(rule.window_hours / _BLOCKS), 1)
+        stretches = tuple(stretch for stretch in _STRETCHES if _BLOCKS * stretch * block_hours <= LOOKBACK_HOURS)
+        self.hours = [_BLOCKS * stretch * block_hours for stretch in stretches]
+        """The length of the window at each stretch."""
+        self.cube = context.periods(range(self.hours[-1], 0, -block_hours), fields)
+        """The unstretched blocks, as far back as the longest window reaches."""
+        self._context = context
+        self._min_labels = rule.min_labels
+        windows = _windows(stretches)
+        every = Estimate(self.cube.cells.combined(windows.weights))
+        self._blocks = [every.gaps[rows] for rows in windows.blocks]
+        self._labelled = np.all([every.labels[rows] >= rule.min_labels for rows in windows.blocks], axis=0)
+        self._pooled = every[windows.whole]
+        self._newer_half = every[windows.newer_half]
+        self._ever_longer = every[windows.ever_longer]
 
     def lasting(
         self, level: Array | float, sigmas: Array | float, baseline: Gaps | None, absolute: Array | bool
     ) -> Array:
-        """`absolute` marks the slices where being over the level beyond doubt is enough, whatever the baseline."""
-        gaps = self.pooled.gaps
+        """Whether ECE was over `level` in every block, with evidence enough in the whole window.
+
+        `absolute` marks the slices where being over the level beyond doubt is enough, whatever the baseline.
+        """
+        gaps = self._pooled.gaps
         sure = absolute & (gaps.at_least(sigmas) > level)
         if baseline is not None:
             sure |= (gaps.excess_over(baseline) > sigmas) & (gaps.debiased > level + gaps.sd)
         throughout = np.all([block.along(gaps) > level for block in self._blocks], axis=0)
         # A change shorter than half the window misses one end of it, and there luck alone must not clear the level.
         usual = 0 if baseline is None else np.minimum(np.abs(baseline.net), np.divide(level, 2))
-        ends = [
-            ratio(block.along(gaps) - usual, block.sd, 0) > np.minimum(sigmas, _END_SIGMAS)
-            for block in self._blocks[::3]
-        ]
-        return self._labelled & sure & throughout & ends[0] & ends[1]
+
+        def stands_out(block: Gaps) -> Array:
+            return ratio(block.along(gaps) - usual, block.sd, 0) > np.minimum(sigmas, _END_SIGMAS)
+
+        return self._labelled & sure & throughout & stands_out(self._blocks[0]) & stands_out(self._blocks[-1])
 
     def begun(self, level: Array | float, sigmas: Array | float, baseline: Gaps | None) -> Array:
-        """The newer half of the window looks as `lasting` would want all of it to."""
-        gaps = self._newer.gaps
+        """Whether the newer half of the window looks as `lasting` would want all of it to."""
+        gaps = self._newer_half.gaps
+        enough = self._newer_half.labels >= _BLOCKS // 2 * self._min_labels
         sure = gaps.at_least(sigmas) > level if baseline is None else gaps.excess_over(baseline) > sigmas
-        return ((self._newer.labels >= 2 * self._min_labels) & sure & (gaps.debiased > level)).any(0)
+        return (enough & sure & (gaps.debiased > level)).any(0)
 
     def recovered(self, level: Array | float) -> Array:
-        return recovered(self._recent, level, 2 * self._min_labels)
+        """Whether ECE is surely back under `level`, over the newer half of the window or longer."""
+        return recovered(self._ever_longer, level, self._min_labels)
 
     @property
     def known(self) -> Array:
-        return (self._labelled & self.pooled.known).any(0)
+        """Whether some stretch has labels enough in every block."""
+        return (self._labelled & self._pooled.known).any(0)
 
-    def shown(self, lasting: Array, index: int) -> tuple[Estimate, int]:
-        """The estimate that an alert on this slice should quote, and its hours."""
-        stretch = int(np.argmax(lasting[:, index] if lasting[:, index].any() else self._labelled[:, index]))
-        return self.pooled[stretch, index], self._seen(self.hours[stretch])
+    def quoted(self, lasting: Array, index: int) -> Quoted:
+        """What an alert on this slice quotes: the shortest window that breaches, or else that has labels enough."""
+        breaches = lasting[:, index]
+        stretch = int(np.argmax(breaches if breaches.any() else self._labelled[:, index]))
+        return Quoted(self._pooled[stretch, index], self._context.seen(self.hours[stretch]))

@@ -11,10 +11,34 @@ from calmon.calibration.scores import Array
 from calmon.schemas.times import HOUR, hour_after, parse_time
 
 DRIFT_RULES = ("ece_high", "overconfidence", "ece_drift")
-_FEWEST = 20
+"""The rules on the whole model that a refit is meant to answer."""
+
+# A share of fewer records than this is too small a matter for a ticket.
+_FEWEST_RECORDS = 20
+# The usual gaps are known after half a day of steady records, or after two days, which hold a nightly batch twice.
+_SETTLED_ACTIVE_HOURS = 12
+_SETTLED_HOURS = 48
+# A silence is unusual once a whole batch has been missed, with some hours to spare for one that runs late.
+_GAP_FACTOR = 2
+_GAP_SPARE_HOURS = 2
+# Traffic has moved if other versions gained over half of it. Whole days are compared, so that nights cancel out.
+_MOVED_SHARE = 0.5
+_HOURS_BEFORE_MOVE = 72
+_HOURS_AFTER_MOVE = 24
+# Stragglers go on arriving for hours after labelling has stopped, so this many times under the usual is silence.
+_STRAGGLER_FACTOR = 20
+# A label may come before its request, so the newest ones are not yet counted as unmatched.
+_MATCH_GRACE_SECONDS = HOUR / 4
+# The shares of the limit under which alerts clear, so that they do not flap.
+_UNMATCHED_CLEARS_AT = 0.75
+_BAD_RECORDS_CLEAR_AT = 0.5
+# The summary stays readable, and the value still counts every gap.
+_GAPS_IN_SUMMARY = 5
 
 
 class _Silence(NamedTuple):
+    """For how long nothing has come, and the longest such spell before it in the lookback."""
+
     hours: float
     longest_gap: int
     settled: bool
@@ -22,161 +46,193 @@ class _Silence(NamedTuple):
 
 
 def _silence(context: Context, counts: Array) -> _Silence | None:
-    if not (active := np.flatnonzero(counts)).size:
+    """From the counts in each hour of the lookback. None if nothing came at all."""
+    active = np.flatnonzero(counts)
+    if not active.size:
         return None
-    now = LOOKBACK_HOURS - (context.snapshot.end - context.snapshot.now / HOUR)
+    now = LOOKBACK_HOURS - (context.snapshot.end - context.snapshot.now / HOUR)  # in hours into the lookback
     return _Silence(
-        max(now - active[-1] - 1, 0),
-        int(np.diff(active).max(initial=1)) - 1,
-        len(active) >= 12 or now - active[0] >= 48,
+        hours=max(now - active[-1] - 1, 0),
+        longest_gap=int(np.diff(active).max(initial=1)) - 1,
+        settled=len(active) >= _SETTLED_ACTIVE_HOURS or now - active[0] >= _SETTLED_HOURS,
     )
 
 
 def _judge_silence(rule: Rule, silence: _Silence, what: str) -> Finding:
-    limit = max(rule.limit, 2 * silence.longest_gap + 2)
-    summary = f"No {what} for {silence.hours:.0f} hours; the longest usual gap is {silence.longest_gap}."
-    quiet = silence.hours >= limit
+    limit = max(rule.limit, _GAP_FACTOR * silence.longest_gap + _GAP_SPARE_HOURS)
+    too_long = silence.hours >= limit
     return Finding(
-        verdict(quiet and silence.settled, silence.hours < 1, not quiet), summary, silence.hours, threshold=limit
+        verdict(breach=too_long and silence.settled, clear=silence.hours < 1, known=not too_long),
+        f"No {what} for {silence.hours:.0f} hours; the longest usual gap is {silence.longest_gap}.",
+        value=silence.hours,
+        threshold=limit,
     )
 
 
 def traffic_missing(context: Context, rule: Rule) -> Iterator[Finding]:
-    mine, everyone = context.traffic()[0], context.snapshot.timeline.requests.sum(0)
-    if not (silence := _silence(context, mine)):
+    """A model version has had no requests for far longer than usual, and no other has taken them over."""
+    requests = context.traffic().requests
+    silence = _silence(context, requests)
+    if not silence:
         yield Finding(Verdict.UNKNOWN)
         return
     # Logs that are shipped in batches have gaps in their arrival, though not in their times.
-    shipped = _silence(context, context.snapshot.arrivals.requests)
-    finding = _judge_silence(
-        rule, silence._replace(longest_gap=max(silence.longest_gap, shipped.longest_gap if shipped else 0)), "requests"
-    )
-    last, others = int(np.flatnonzero(mine)[-1]) + 1, everyone - mine
-    if last < len(mine) and others[last:].any():
-        before = slice(max(last - 72, int(np.flatnonzero(everyone)[0])), last)
-        if others[last:][:24].mean() - others[before].mean() > mine[before].mean() / 2:
-            finding.verdict, finding.summary = Verdict.CLEAR, "Its traffic has moved to another model version."
+    if shipping := _silence(context, context.snapshot.arrivals.requests):
+        silence = silence._replace(longest_gap=max(silence.longest_gap, shipping.longest_gap))
+    finding = _judge_silence(rule, silence, "requests")
+    if _has_moved(requests, context.snapshot.timeline.requests.sum(0)):
+        finding.verdict = Verdict.CLEAR
+        finding.summary = "Its traffic has moved to another model version."
     yield finding
 
 
+def _has_moved(mine: Array, everyone: Array) -> bool:
+    """Whether the other model versions' hourly requests rose to make up for it when this one's stopped."""
+    stopped = int(np.flatnonzero(mine)[-1]) + 1
+    others = everyone - mine
+    if not others[stopped:].any():
+        return False
+    first = int(np.flatnonzero(everyone)[0])
+    before = slice(max(stopped - _HOURS_BEFORE_MOVE, first), stopped)
+    after = slice(stopped, stopped + _HOURS_AFTER_MOVE)
+    return others[after].mean() - others[before].mean() > _MOVED_SHARE * mine[before].mean()
+
+
 def labels_missing(context: Context, rule: Rule) -> Iterator[Finding]:
+    """Requests go on arriving, but labels have stopped for far longer than usual, or have never come."""
     arrivals = context.snapshot.arrivals
-    # Stragglers go on arriving for hours after labelling has stopped.
-    trickle = np.median(arrivals.labels[arrivals.labels > 0]) / 20 if arrivals.labels.any() else 0
-    if silence := _silence(context, arrivals.labels > trickle):
-        finding = _judge_silence(rule, silence, "labels, or only stragglers,")
-        if finding.verdict is Verdict.BREACH and not arrivals.requests[-int(silence.hours) :].any():
-            finding.verdict = Verdict.UNKNOWN  # nothing was asked, so nothing is there to label
-        yield finding
-    else:
-        hours = np.flatnonzero(arrivals.requests)
-        waited = int(np.ptp(hours)) if len(hours) else 0
-        yield Finding(
-            verdict(waited >= 48, False, False),
-            f"Requests have come for {waited} hours, and no label.",
-            waited,
-            threshold=48,
-        )
+    if not arrivals.labels.any():
+        yield _never_labelled(arrivals.requests)
+        return
+    stragglers = np.median(arrivals.labels[arrivals.labels > 0]) / _STRAGGLER_FACTOR
+    silence = _silence(context, arrivals.labels > stragglers)
+    assert silence  # the busiest hour always has more than stragglers
+    finding = _judge_silence(rule, silence, "labels, or only stragglers,")
+    if finding.verdict is Verdict.BREACH and not arrivals.requests[-int(silence.hours) :].any():
+        finding.verdict = Verdict.UNKNOWN  # nothing was asked, so nothing is there to label
+    yield finding
+
+
+def _never_labelled(requests: Array) -> Finding:
+    active = np.flatnonzero(requests)
+    waited = int(np.ptp(active)) if len(active) else 0
+    return Finding(
+        verdict(breach=waited >= _SETTLED_HOURS, clear=False, known=False),
+        f"Requests have come for {waited} hours, and no label.",
+        value=waited,
+        threshold=_SETTLED_HOURS,
+    )
 
 
 def labels_unmatched(context: Context, rule: Rule) -> Iterator[Finding]:
+    """Too many recent labels match no request, as when the two streams write their ids differently."""
     now = context.snapshot.now
-    labels, unmatched, label_ids, request_ids = context.snapshot.history.unmatched(
-        now - rule.window_hours * HOUR, now - HOUR / 4
-    )
-    if labels < rule.min_labels or not request_ids:
-        yield Finding(Verdict.UNKNOWN, labels=labels)
+    recent = context.snapshot.history.unmatched(now - rule.window_hours * HOUR, now - _MATCH_GRACE_SECONDS)
+    if recent.labels < rule.min_labels or not recent.request_ids:
+        yield Finding(Verdict.UNKNOWN, labels=recent.labels)
         return
-    share = unmatched / labels
+    share = recent.unmatched / recent.labels
     summary = (
-        f"{share:.0%} of recent labels match no request. Label ids look like {label_ids}, "
-        f"and request ids like {request_ids}."
+        f"{share:.0%} of recent labels match no request. Label ids look like {recent.label_ids}, "
+        f"and request ids like {recent.request_ids}."
     )
-    details = {"label_ids": label_ids, "request_ids": request_ids}
     yield Finding(
-        verdict(share > rule.limit, share < 0.75 * rule.limit), summary, share, labels=labels, details=details
+        verdict(breach=share > rule.limit, clear=share < _UNMATCHED_CLEARS_AT * rule.limit),
+        summary,
+        value=share,
+        labels=recent.labels,
+        details={"label_ids": recent.label_ids, "request_ids": recent.request_ids},
     )
 
 
 def bad_records(context: Context, rule: Rule) -> Iterator[Finding]:
-    requests, labels, rejected = (counts[-rule.window_hours :].sum() for counts in context.snapshot.arrivals)
-    if not (total := requests + labels + rejected):
+    """Too large a share of the records that arrived in the window were rejected or too late."""
+    arrivals = context.snapshot.arrivals
+    window = slice(-rule.window_hours, None)
+    rejected = arrivals.rejected[window].sum()
+    total = arrivals.requests[window].sum() + arrivals.labels[window].sum() + rejected
+    if not total:
         yield Finding(Verdict.UNKNOWN)
         return
     share = rejected / total
+    breach = share > rule.limit and rejected >= _FEWEST_RECORDS
+    clear = share < _BAD_RECORDS_CLEAR_AT * rule.limit
     summary = f"{rejected:,.0f} records ({share:.1%}) were rejected or too late in the last {rule.window_hours} hours."
-    yield Finding(verdict(share > rule.limit and rejected >= _FEWEST, share < rule.limit / 2), summary, share)
+    yield Finding(verdict(breach, clear), summary, value=share)
 
 
 def offsets_lost(context: Context, rule: Rule) -> Iterator[Finding]:
-    recent = [
-        gap for gap in context.snapshot.history.gaps() if gap.time > context.snapshot.now - rule.window_hours * HOUR
-    ]
-    summary = " ".join(gap.description for gap in recent[-5:]) or "No recent gap."
-    yield Finding(verdict(recent, not recent), summary, sum(gap.size or 0 for gap in recent))
+    """Kafka records were gone before they could be read. It resolves once the window has passed."""
+    since = context.snapshot.now - rule.window_hours * HOUR
+    recent = [gap for gap in context.snapshot.history.gaps() if gap.time > since]
+    summary = " ".join(gap.description for gap in recent[-_GAPS_IN_SUMMARY:]) or "No recent gap."
+    yield Finding(verdict(breach=recent, clear=not recent), summary, value=sum(gap.size or 0 for gap in recent))
 
 
 def baseline_missing(context: Context, rule: Rule) -> Iterator[Finding]:
-    requests = context.traffic()[0].sum()
-    summary = (
-        "It has a baseline."
-        if context.model
-        else f"{requests:,.0f} requests are stored, but most rules and the refit need a baseline."
-    )
-    yield Finding(verdict(not context.model, context.model), summary)
+    """A model version has traffic but no baseline."""
+    if context.model:
+        yield Finding(Verdict.CLEAR, "It has a baseline.")
+        return
+    requests = context.traffic().requests.sum()
+    yield Finding(Verdict.BREACH, f"{requests:,.0f} requests are stored, but most rules and the refit need a baseline.")
 
 
 def calibrator_not_adopted(context: Context, rule: Rule) -> Iterator[Finding]:
-    if not context.model or len(context.model.state.activations) == 1:
+    """Too few requests log the calibrator that was swapped in. It is pending until the window has passed."""
+    model = context.model
+    if not model or len(model.state.activations) == 1:
         yield Finding(Verdict.CLEAR)
         return
-    swap = context.model.state.activations[-1]
+    swap = model.state.activations[-1]
     # Only whole hours after the swap count, and of those the latest.
     hours = min(context.snapshot.end - hour_after(swap.time), rule.window_hours + 1)
     recent = slice(LOOKBACK_HOURS - max(hours, 0), None)
-    requests, adopted = (
-        context.traffic()[0][recent].sum(),
-        context.traffic(context.model.served_by(swap.version))[0][recent].sum(),
-    )
-    if requests < _FEWEST:
+    requests = context.traffic().requests[recent].sum()
+    if requests < _FEWEST_RECORDS:
         yield Finding(Verdict.UNKNOWN)
         return
-    share, due = adopted / requests, context.snapshot.now - swap.time >= rule.window_hours * HOUR
-    summary = f"{share:.0%} of recent requests log the active calibrator, {swap.version}."
+    share = context.traffic(model.served_by(swap.version)).requests[recent].sum() / requests
+    lagging = share < rule.limit
+    due = context.snapshot.now - swap.time >= rule.window_hours * HOUR
+    halfway_to_all = (1 + rule.limit) / 2
     yield Finding(
-        verdict(share < rule.limit and due, share >= (1 + rule.limit) / 2, pending=share < rule.limit), summary, share
+        verdict(breach=lagging and due, clear=share >= halfway_to_all, pending=lagging),
+        f"{share:.0%} of recent requests log the active calibrator, {swap.version}.",
+        value=share,
     )
 
 
 def refit_overdue(context: Context, rule: Rule) -> Iterator[Finding]:
+    """A drift rule has fired for the whole window, and no refit has run since it began."""
+    now = context.snapshot.now
     run = context.snapshot.runs.get(context.name)
     drifts = [parse_time(alert.fired_at) for name in DRIFT_RULES if (alert := context.firing(name)) and alert.fired_at]
     unanswered = [fired for fired in drifts if not run or parse_time(run.time) < fired]
-    waiting = (context.snapshot.now - min(unanswered, default=context.snapshot.now)) / HOUR
-    summary = f"Drift has waited {waiting:.0f} hours for a refit."
+    hours_waited = (now - min(unanswered, default=now)) / HOUR
     yield Finding(
-        verdict(waiting >= rule.window_hours, waiting < rule.window_hours),
-        summary,
-        waiting,
+        Verdict.BREACH if hours_waited >= rule.window_hours else Verdict.CLEAR,
+        f"Drift has waited {hours_waited:.0f} hours for a refit.",
+        value=hours_waited,
         threshold=rule.window_hours,
     )
 
 
 def retrain_needed(context: Context, rule: Rule) -> Iterator[Finding]:
-    high, run = context.firing("ece_high"), context.snapshot.runs.get(context.name)
-    if not high:
+    """A refit escalated during this spell of `ece_high`. It resolves only when that rule does."""
+    ece_high = context.firing("ece_high")
+    run = context.snapshot.runs.get(context.name)
+    if not ece_high:
         yield Finding(Verdict.CLEAR, "ece_high is not firing.")
-    elif run and run.outcome == "escalated" and high.incident in run.incidents:
+    elif run and run.outcome == "escalated" and ece_high.incident in run.incidents:
         window = {"from": run.window_start, "to": run.window_end}
-        details = {"diagnosis": run.diagnosis, "proposals": run.proposals, "labelled_window": window}
         yield Finding(
             Verdict.BREACH,
             run.reason,
-            run.after.ece if run.after else None,
-            None,
-            run.held_out_labels,
-            high.threshold,
-            details=details,
+            value=run.after.ece if run.after else None,
+            labels=run.held_out_labels,
+            threshold=ece_high.threshold,
+            details={"diagnosis": run.diagnosis, "proposals": run.proposals, "labelled_window": window},
         )
     else:
         yield Finding(Verdict.HOLD)

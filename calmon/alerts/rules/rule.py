@@ -1,7 +1,7 @@
 """What a rule is, and what it may conclude."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
@@ -12,27 +12,36 @@ if TYPE_CHECKING:
 
 
 class Verdict(Enum):
-    """Only `BREACH` starts an alert and only `CLEAR` ends one. The room between them keeps it from flapping."""
+    """What a rule concludes. Only `BREACH` starts an alert and only `CLEAR` ends one, so it does not flap."""
 
     BREACH = auto()
     PENDING = auto()
+    """On its way to a breach."""
     HOLD = auto()
+    """Neither a breach nor clear: an alert that fires goes on, and none starts."""
     CLEAR = auto()
     UNKNOWN = auto()
+    """Too little data to say."""
 
 
 def verdict(breach: object, clear: object, known: object = True, pending: object = False) -> Verdict:
+    """The verdict from a rule's tests. Where several hold, `clear` comes first, then `breach`, then `pending`."""
     if clear:
         return Verdict.CLEAR
     if breach:
         return Verdict.BREACH
-    return Verdict.PENDING if pending else Verdict.HOLD if known else Verdict.UNKNOWN
+    if pending:
+        return Verdict.PENDING
+    return Verdict.HOLD if known else Verdict.UNKNOWN
 
 
 @dataclass
 class Finding:
+    """A rule's verdict on the whole model or one segment, with the figures to quote. They may be numpy's, or NaN."""
+
     verdict: Verdict
     summary: str = ""
+    _: KW_ONLY
     value: Any = None
     interval: Any = None
     labels: Any = None
@@ -41,10 +50,14 @@ class Finding:
     segment: dict[str, str] = field(default_factory=dict)
     severity: Severity | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    cites_reference: bool = False
+    """Whether the summary speaks of the reference. If it resolves after a swap, it then says which one that is."""
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A named check with its settings. `check` yields its finding on the whole model before any on segments."""
+
     name: str
     check: Callable[["Context", "Rule"], Iterable[Finding]]
     severity: Severity
@@ -56,7 +69,9 @@ class Rule:
     segments: tuple[str, ...] | None = ()
     """The fields that it also judges value by value. None is every configured one."""
     per_model: bool = True
+    """False for a rule on the monitor itself, which runs once in a pass."""
     refits: bool = False
+    """Whether its firing starts a refit at once."""
     proposes: str | None = None
     """The calibrator that is fitted, for a person to consider, while it fires."""
     action: str = ""
@@ -64,5 +79,6 @@ class Rule:
 
     @property
     def limit(self) -> float:
+        """The threshold, for a rule that always has one."""
         assert self.threshold is not None
         return self.threshold

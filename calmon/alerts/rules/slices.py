@@ -1,6 +1,8 @@
 """Shared by the rules that judge segments as well as the whole model."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,64 +15,100 @@ from calmon.data.cube import Slice
 from calmon.schemas.config import CLASS_FIELD
 
 ALL_CLASSES = {CLASS_FIELD: "*"}
+"""The segment of the one ticket that lists predicted classes."""
+
+# A healthy model has many weak classes, so a class needs more evidence than a segment.
+_EXTRA_CLASS_SIGMAS = 0.5
+# The summary stays readable. The ticket's details name every class.
+_CLASSES_IN_SUMMARY = 20
+
+
+class SliceTests(NamedTuple):
+    """The results of a rule's tests, each with one entry per slice."""
+
+    breach: Array
+    clear: Array
+    known: Array
+    pending: Array
+
+    def verdict(self, i: int) -> Verdict:
+        """What they come to for slice `i`."""
+        return verdict(self.breach[i], self.clear[i], self.known[i], self.pending[i])
 
 
 def fields_of(context: Context, rule: Rule, with_classes: bool = False) -> list[str]:
+    """The fields that a rule judges value by value. `with_classes` counts only if the rule names none itself."""
     if rule.segments is not None:
         return list(rule.segments)
-    return [*context.snapshot.config.slicings, *([CLASS_FIELD] if with_classes else [])]
+    fields = list(context.snapshot.config.slicings)
+    if with_classes:
+        fields.append(CLASS_FIELD)
+    return fields
+
+
+def class_mask(slices: Sequence[Slice]) -> Array:
+    """Which of the slices are predicted classes."""
+    return np.array([field == CLASS_FIELD for field, _ in slices])
 
 
 def required_sigmas(rule: Rule, slices: Sequence[Slice]) -> Array:
     """The evidence that each slice needs. Segments share one allowance of false alarms, and classes another."""
-    classes = np.array([field == CLASS_FIELD for field, _ in slices])
-    sigmas = np.where(
-        classes, sigmas_for(rule.sigmas + 0.5, classes.sum()), sigmas_for(rule.sigmas, len(slices) - 1 - classes.sum())
-    )
-    sigmas[0] = rule.sigmas
+    is_class = class_mask(slices)
+    classes = is_class.sum()
+    segments = len(slices) - 1 - classes
+    for_class = sigmas_for(rule.sigmas + _EXTRA_CLASS_SIGMAS, classes)
+    sigmas = np.where(is_class, for_class, sigmas_for(rule.sigmas, segments))
+    sigmas[0] = rule.sigmas  # the whole model
     return sigmas
 
 
 def findings(
-    context: Context, rule: Rule, slices: Sequence[Slice], states: tuple[Array, ...], describe: Callable[[int], Finding]
+    context: Context, rule: Rule, slices: Sequence[Slice], tests: SliceTests, describe: Callable[[int], Finding]
 ) -> Iterator[Finding]:
-    """The whole model, the segments worth a word, and one ticket for all predicted classes.
+    """Findings on the whole model, on each segment that breaches or fires, and one on all predicted classes.
 
-    `states` are the arguments of `verdict`, each with one entry per slice.
+    `describe` gives the figures of the slice with that index. Its verdict and segment are set here.
     """
-    firing = [
-        a
-        for a in context.snapshot.alerts.values()
-        if a.state == "firing" and a.rule == rule.name and a.model_version == context.name
-    ]
-    open_slices = {item for alert in firing for item in alert.segment.items()}
-    open_slices |= {(CLASS_FIELD, name) for alert in firing for name in alert.details.get("classes", ())}
-    classes: dict[str, Finding] = {}
+    firing = _firing_slices(context, rule)
+    affected_classes: dict[str, Finding] = {}
     for i, (field, value) in enumerate(slices):
-        if i == 0 or (value != NO_VALUE and (states[0][i] or (field, value) in open_slices)):
-            finding = describe(i)
-            finding.verdict, finding.segment = verdict(*(state[i] for state in states)), {field: value} if i else {}
-            if field != CLASS_FIELD:
-                yield finding
-            elif finding.verdict is Verdict.BREACH or (
-                (field, value) in open_slices and finding.verdict is not Verdict.CLEAR
-            ):
-                classes[value] = finding
-    if classes:
-        names = sorted(classes, key=lambda name: -np.nan_to_num(classes[name].value))
-        worst = classes[names[0]]
-        breach = any(finding.verdict is Verdict.BREACH for finding in classes.values())
-        summary = f"In {len(names)} predicted class(es): {', '.join(names[:20])}. Worst is {names[0]}: {worst.summary}"
-        yield Finding(
-            verdict(breach, False),
-            summary,
-            worst.value,
-            worst.interval,
-            worst.labels,
-            worst.threshold,
-            ALL_CLASSES,
-            "ticket",
-            {"classes": names},
-        )
-    elif any(field == CLASS_FIELD for field, _ in open_slices) and any(field == CLASS_FIELD for field, _ in slices):
+        is_whole = i == 0
+        is_firing = (field, value) in firing
+        if not is_whole and (value == NO_VALUE or not (tests.breach[i] or is_firing)):
+            continue
+        finding = describe(i)
+        finding.verdict = tests.verdict(i)
+        finding.segment = {} if is_whole else {field: value}
+        if field != CLASS_FIELD:
+            yield finding
+        elif finding.verdict is Verdict.BREACH or (is_firing and finding.verdict is not Verdict.CLEAR):
+            affected_classes[value] = finding
+    if affected_classes:
+        yield _class_ticket(affected_classes)
+    elif any(field == CLASS_FIELD for field, _ in firing) and class_mask(slices).any():
         yield Finding(Verdict.CLEAR, "No predicted class is affected any more.", segment=ALL_CLASSES)
+
+
+def _firing_slices(context: Context, rule: Rule) -> set[Slice]:
+    slices: set[Slice] = set()
+    for alert in context.snapshot.alerts.values():
+        if alert.state == "firing" and alert.rule == rule.name and alert.model_version == context.name:
+            slices.update(alert.segment.items())
+            slices.update((CLASS_FIELD, name) for name in alert.details.get("classes", ()))
+    return slices
+
+
+def _class_ticket(affected: dict[str, Finding]) -> Finding:
+    """One finding that lists the classes, with the figures of the worst."""
+    names = sorted(affected, key=lambda name: -np.nan_to_num(affected[name].value))
+    worst = affected[names[0]]
+    breach = any(finding.verdict is Verdict.BREACH for finding in affected.values())
+    listed = ", ".join(names[:_CLASSES_IN_SUMMARY])
+    return replace(
+        worst,
+        verdict=verdict(breach, clear=False),
+        summary=f"In {len(names)} predicted class(es): {listed}. Worst is {names[0]}: {worst.summary}",
+        segment=ALL_CLASSES,
+        severity="ticket",
+        details={"classes": names},
+    )

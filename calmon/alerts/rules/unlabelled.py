@@ -1,99 +1,168 @@
 """Rules that need no labels, and so see a change first."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from calmon.alerts.context import Context
-from calmon.alerts.rules.labelled import against_reference
+from calmon.alerts.rules.reference import against_reference, interval_around
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.calibration.estimates import Z95
 from calmon.calibration.evidence import kl_noise
 from calmon.calibration.metrics import kl_divergence
-from calmon.calibration.scores import ratio
+from calmon.calibration.scores import Array, ratio
 from calmon.data.catalog import Reference
-from calmon.data.cube import MARGIN, STEP
+from calmon.data.cube import MARGIN, STEP, Cube
 from calmon.reports.figures import class_counts, histograms
 from calmon.schemas.config import CLASS_FIELD
 
+# The tests take counts to be roughly normal, which they are not in a histogram of few requests.
 MIN_REQUESTS = 200
+# Every rule here asks for the same fields and windows, so that they share one read.
 _FIELDS = (CLASS_FIELD, STEP, MARGIN)
+# Besides the rule's own window, so that a sharp change is seen within the hour.
+_SHORT_SPANS = (1, 3, 8)
+
+# This share of the limit must remain once the class mix is allowed for, since `class_mix_shift` covers the rest.
+_UNEXPLAINED_SHARE = 0.75
+# Each class is imagined to have this many more requests at the overall coverage, so that a rare one is no outlier.
+_IMAGINED_REQUESTS = 2
+# A coverage of nearly 0 or 1 must not look free of noise.
+_LEAST_VARIANCE = 0.01
+# The shares of the limit under which alerts clear, so that they do not flap.
+_COVERAGE_CLEARS_AT = 0.75
+_KL_CLEARS_AT = 0.6
+# To clear, the whole window is allowed less noise than it took to fire, or a noisy breach would count as calm.
+_KL_CLEAR_SIGMAS = 2
+
+
+class _Histograms(NamedTuple):
+    """Counts by window and category, and those that the reference leads one to expect."""
+
+    counts: Array
+    expected: Array
+    expected_size: float
+    """How many independent requests `expected` rests on."""
+    is_class: Array | None = None
+    """For the class mix, which categories are in the class list."""
 
 
 def _spans(rule: Rule) -> list[int]:
-    return sorted({min(span, rule.window_hours) for span in (1, 3, 8, rule.window_hours)})
+    return [*(span for span in _SHORT_SPANS if span < rule.window_hours), rule.window_hours]
 
 
 @against_reference
 def coverage_shift(context: Context, rule: Rule, reference: Reference) -> Finding:
-    """A whole day is judged at once, so that night traffic is not a shift. Nor is one that the class mix explains."""
+    """Coverage has moved from the reference's by the limit, either way.
+
+    A whole day is judged at once, so that night traffic is not a shift. Nor is one that the class mix explains.
+    """
     cube = context.trailing(_spans(rule), _FIELDS, labelled=False, flat=True)
-    now, good = cube.overall[-1], reference.overall.cells
+    now = cube.overall[-1]
     requests = float(now.requests.sum())
-    if requests < MIN_REQUESTS or context.hours_served < rule.window_hours - 1:
+    window_is_full = context.hours_served >= rule.window_hours - 1  # its last hour is still under way
+    if requests < MIN_REQUESTS or not window_is_full:
         return Finding(Verdict.UNKNOWN)
-    coverage, usual = float(now.covered.sum()) / requests, float(good.covered.sum() / good.requests.sum())
-    names = cube.values(CLASS_FIELD)
-    by_class = reference.cube.field(CLASS_FIELD, names)[0]
-    class_coverage = (by_class.covered.sum(-1) + 2 * usual) / (by_class.requests.sum(-1) + 2)
-    mix = cube.field(CLASS_FIELD, names)[-1].requests.sum(-1) / requests
-    shift, unexplained = coverage - usual, coverage - float(mix @ class_coverage)
-    own_sd = (max(coverage * (1 - coverage), 0.01) / requests) ** 0.5
-    per_request = reference.size / good.requests.sum()
-    sd = (
-        own_sd**2 + max(usual * (1 - usual), 0.01) * (mix**2 / (per_request * by_class.requests.sum(-1) + 2)).sum()
-    ) ** 0.5
-    breach = abs(shift) > rule.limit and unexplained * np.sign(shift) > max(0.75 * rule.limit, rule.sigmas * sd)
+    coverage = float(now.covered.sum()) / requests
+    usual = reference.coverage
+    shift = coverage - usual
+    own_sd = (_variance_of(coverage) / requests) ** 0.5
+
+    expected, expected_variance = _coverage_for_mix(cube, requests, reference)
+    unexplained = (coverage - expected) * np.sign(shift)
+    unexplained_sd = (own_sd**2 + expected_variance) ** 0.5
+    beyond_mix = unexplained > max(_UNEXPLAINED_SHARE * rule.limit, rule.sigmas * unexplained_sd)
+    breach = abs(shift) > rule.limit and beyond_mix
+    clear = abs(shift) < _COVERAGE_CLEARS_AT * rule.limit - own_sd
     summary = (
         f"Coverage is {coverage:.1%} over {rule.window_hours} hours, against {usual:.1%} in the reference, "
         "at the same threshold."
     )
-    interval = (abs(shift) - Z95 * own_sd, abs(shift) + Z95 * own_sd)
-    clear = abs(shift) < 0.75 * rule.limit - own_sd
     return Finding(
         verdict(breach, clear),
         summary,
-        abs(shift),
-        interval,
-        now.labels.sum(),
+        value=abs(shift),
+        interval=interval_around(abs(shift), own_sd),
+        labels=now.labels.sum(),
         details={"coverage": coverage, "reference": usual},
+        cites_reference=True,
     )
+
+
+def _variance_of(coverage: float) -> float:
+    return max(coverage * (1 - coverage), _LEAST_VARIANCE)
+
+
+def _coverage_for_mix(cube: Cube, requests: float, reference: Reference) -> tuple[float, float]:
+    """The coverage that the reference would have with the class mix of the longest window, and its variance."""
+    names = cube.values(CLASS_FIELD)
+    mix = cube.field(CLASS_FIELD, names)[-1].requests.sum(-1) / requests
+    by_class = reference.cube.field(CLASS_FIELD, names)[0]
+    class_requests = by_class.requests.sum(-1)
+    usual = reference.coverage
+    class_coverage = (by_class.covered.sum(-1) + _IMAGINED_REQUESTS * usual) / (class_requests + _IMAGINED_REQUESTS)
+    independent_share = reference.size / reference.overall.cells.requests.sum()
+    class_sizes = independent_share * class_requests + _IMAGINED_REQUESTS
+    return float(mix @ class_coverage), _variance_of(usual) * (mix**2 / class_sizes).sum()
 
 
 @against_reference
 def distribution_shift(context: Context, rule: Rule, reference: Reference) -> Finding:
-    """`confidence_shift`, `margin_shift` and `class_mix_shift`. It takes an hour to fire and a calm day to resolve."""
+    """A histogram's KL from the reference is over the limit, beyond noise. It fires in an hour and clears in a day.
+
+    The rule's name chooses the histogram: `confidence_shift`, `margin_shift` or `class_mix_shift`.
+    """
     assert context.model
-    spans, what = _spans(rule), rule.name.removesuffix("_shift")
+    measure = rule.name.removesuffix("_shift")
+    spans = _spans(rule)
     cube = context.trailing(spans, _FIELDS, labelled=False, flat=True)
-    size, known, names = reference.size, None, []
-    if what == "class_mix":
-        prior = context.model.state.prior if context.serving == context.model.state.baseline else {}
-        counts, expected, known = class_counts(cube, context.model.classes, prior, reference)
-        size, names = np.inf if prior else size, list(context.model.classes)
-    else:
-        counts, expected = histograms(cube)[what], histograms(reference.cube)[what][0]
+    counts, expected, expected_size, is_class = _histograms_of(measure, context, cube, reference)
     totals = counts.sum(-1)
     enough = totals >= MIN_REQUESTS
     if not enough[-1] or not expected.any():
         return Finding(Verdict.UNKNOWN)
-    kl = np.nan_to_num(kl_divergence(counts, expected, known=known))
+    kl = np.nan_to_num(kl_divergence(counts, expected, known=is_class))
     categories = int(((expected > 0) | (counts[-1] > 0)).sum())
 
-    def noise(sigmas: float) -> np.ndarray:
-        return np.array([kl_noise(categories, max(total, 1), size, sigmas) for total in totals])
+    def noise(sigmas: float) -> Array:
+        return np.array([kl_noise(categories, max(total, 1), expected_size, sigmas) for total in totals])
 
     excess = np.where(enough, kl - noise(rule.sigmas), -np.inf)
+    calm = _KL_CLEARS_AT * rule.limit
+    clear = (excess < calm).all() and kl[-1] - noise(_KL_CLEAR_SIGMAS)[-1] < calm
     best = int(excess.argmax())
-    clear = (excess < 0.6 * rule.limit).all() and (kl - noise(2))[-1] < 0.6 * rule.limit
     summary = (
-        f"Over {context.seen(spans[best])} h, the {what.replace('_', ' ')} histogram is at a KL of {kl[best]:.3f} "
+        f"Over {context.seen(spans[best])} h, the {measure.replace('_', ' ')} histogram is at a KL of {kl[best]:.3f} "
         "from the reference."
     )
-    if names:
-        now, before = ratio(counts[best], totals[best])[: len(names)], (expected / expected.sum())[: len(names)]
-        most = int(np.abs(now - before).argmax())
-        summary += f" {names[most]} went from {before[most]:.1%} to {now[most]:.1%} of predictions."
-    margin = float(noise(Z95)[best] + Z95 * (2 * max(kl[best], 0) * (1 / totals[best] + 1 / size)) ** 0.5)
-    interval = (max(kl[best] - margin, 0), kl[best] + margin)
+    if measure == "class_mix":
+        summary += " " + _biggest_move(context.model.classes, counts[best], expected)
+    # The interval allows for the KL that chance alone gives, and for the spread around a real one.
+    kl_sd = (2 * max(kl[best], 0) * (1 / totals[best] + 1 / expected_size)) ** 0.5
+    half_width = float(noise(Z95)[best] + Z95 * kl_sd)
     return Finding(
-        verdict(excess[best] > rule.limit, clear), summary, kl[best], interval, cube.overall[best].labels.sum()
+        verdict(excess[best] > rule.limit, clear),
+        summary,
+        value=kl[best],
+        interval=(max(kl[best] - half_width, 0), kl[best] + half_width),
+        labels=cube.overall[best].labels.sum(),
+        cites_reference=True,
     )
+
+
+def _histograms_of(measure: str, context: Context, cube: Cube, reference: Reference) -> _Histograms:
+    if measure != "class_mix":
+        return _Histograms(histograms(cube)[measure], histograms(reference.cube)[measure][0], reference.size)
+    model = context.model
+    assert model
+    # The training prior stands for the baseline only, and has no sampling noise.
+    prior = model.state.prior if context.serving == model.state.baseline else {}
+    counts, expected, is_class = class_counts(cube, model.classes, prior, reference)
+    return _Histograms(counts, expected, np.inf if prior else reference.size, is_class)
+
+
+def _biggest_move(classes: tuple[str, ...], counts: Array, expected: Array) -> str:
+    now = ratio(counts, counts.sum())[: len(classes)]
+    before = (expected / expected.sum())[: len(classes)]
+    most = int(np.abs(now - before).argmax())
+    return f"{classes[most]} went from {before[most]:.1%} to {now[most]:.1%} of predictions."
