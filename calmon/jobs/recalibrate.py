@@ -1,57 +1,40 @@
 """The refit job: take the window, fit, ask the gate, and record what was decided."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
 from calmon.alerts.context import Context
-from calmon.calibration.assess import Assessment
 from calmon.calibration.estimates import MAX_UNLABELLED
-from calmon.calibration.fitting import cross_predict, fit
-from calmon.calibration.sample import Sample
-from calmon.data.catalog import ModelVersion, Reference
-from calmon.errors import CalmonError
-from calmon.jobs.gate import overall_gain, rule_on
-from calmon.jobs.refit import refit
+from calmon.calibration.scores import Array
+from calmon.data.catalog import ModelVersion
+from calmon.jobs.drafts import Draft, draft, proposal, proposed_lately, quality
+from calmon.jobs.gate import Ruling, rule_on
+from calmon.jobs.refit import RefitResult, refit
 from calmon.monitor.aggregate import Aggregator
-from calmon.monitor.labelled import labelled_window
-from calmon.monitor.reference import reference_of
-from calmon.schemas.artifact import Artifact, Calibrator, Policy, Temperature
-from calmon.schemas.runs import Quality, Run
+from calmon.monitor.labelled import Labelled, labelled_window
+from calmon.schemas.artifact import Policy, Temperature
+from calmon.schemas.config import RefitSettings
+from calmon.schemas.runs import Run
 from calmon.schemas.times import DAY, HOUR, iso
 
+# Longer than the default held-out span, so that the next promotion is judged on labels from after the rollback.
 COOLDOWN_DAYS = 3
-_PROPOSAL_DAYS = 7
-_PROPOSAL_VALUES = 500_000
-
-
-class Draft(NamedTuple):
-    """A calibrator that has no version yet."""
-
-    artifact: Artifact
-    reference: Reference
+# Rollbacks within a month count as one spell of trouble, and each doubles the cooldown.
+_ROLLBACK_MEMORY_DAYS = 30
+# The held-out span doubles while it has too few labels, but stays recent: it grows to at most eight times its
+# length, and to this share of the window. By default that allows 2, 4 and 8 days of the 14.
+_MOST_DOUBLINGS = 3
+_MOST_HELD_OUT = 0.6
 
 
 class Plan(NamedTuple):
+    """A run's record, and the calibrators that are to be registered with it."""
+
     run: Run
     promotion: Draft | None = None
     proposals: tuple[Draft, ...] = ()
-
-
-def draft(
-    like: Artifact,
-    method: str,
-    parameters: Calibrator,
-    sample: Sample,
-    aggregator: Aggregator,
-    evidence: dict[str, Any],
-) -> Draft:
-    artifact = msgspec.structs.replace(
-        like, calibrator_version="", method=method, parameters=parameters, evidence=evidence
-    )
-    return Draft(artifact, reference_of(sample, artifact, aggregator.settings))
 
 
 def plan(
@@ -63,129 +46,137 @@ def plan(
     wanted: Iterable[str],
     now: float,
 ) -> Plan:
-    """What to do, with nothing changed yet. `wanted` are the methods that firing rules ask to have proposed."""
-    settings, model = context.snapshot.config.refit, context.model
+    """Decide what to do, and fill in `run`. Nothing is stored yet.
+
+    `wanted` are the methods that firing rules ask to have proposed.
+    """
+    settings = context.snapshot.config.refit
+    model = context.model
     if model is None:
         run.reason = "There is no baseline; record one with `calmon baseline`."
         return Plan(run)
     run.incumbent = model.active.calibrator_version
-    end, window_hours = context.labelled_until(), 24 * settings.window_days
-    labels = context.labels_before(end)
-    lengths = [
-        hours
-        for hours in (settings.hold_hours * 2**i for i in range(4))
-        if hours <= max(window_hours * 0.6, settings.hold_hours)
-    ]
-    recent = next((hours for hours in lengths if labels[-hours:].sum() >= settings.min_labels), lengths[-1])
-    window = labelled_window(
-        context.snapshot.history, aggregator, context.name, [end - window_hours, end - recent, end]
-    )
-    run.window_start, run.window_end = iso((end - window_hours) * HOUR), iso(end * HOUR)
-    run.labels, run.held_out_labels = (
-        len(window.sample),
-        int(((window.hours >= end - recent) & (window.sample.labels >= 0)).sum()),
-    )
-    if run.held_out_labels < settings.min_labels:
-        run.reason = (
-            f"Too few labels: {run.held_out_labels:,} usable in the last {recent} hours, "
-            f"and {settings.min_labels:,} are needed."
-        )
-        if window.unusable:
-            run.reason += (
-                f" {window.unusable:,} have no logits and a calibrator whose temperature is unknown; "
-                "log logits, or record "
-                "it with `calmon baseline --temperature T --calibrator-version C`."
-            )
-        return Plan(run)
-    if window.unlabelled_share > MAX_UNLABELLED:
-        run.reason = (
-            f"{window.unlabelled_share:.0%} of recent traffic is in strata with no usable label; "
-            "audit some auto-routed requests."
-        )
+
+    end = context.labelled_until()
+    window_hours = 24 * settings.window_days
+    recent_hours = _held_out_hours(context.labels_before(end), settings, window_hours)
+    start = end - window_hours
+    window = labelled_window(context.snapshot.history, aggregator, context.name, [start, end - recent_hours, end])
+    run.window_start = iso(start * HOUR)
+    run.window_end = iso(end * HOUR)
+    run.labels = len(window.sample)
+    run.held_out_labels = int(((window.hours >= end - recent_hours) & (window.sample.labels >= 0)).sum())
+    if shortage := _label_shortage(window, run.held_out_labels, recent_hours, settings.min_labels):
+        run.reason = shortage
         return Plan(run)
 
-    result = refit(window, model.active, end, recent, window_hours)
-    ruling, policy = rule_on(result, settings, end, recent, ece_high, ece_limit), model.active.policy
-    run.candidates, run.temperature = result.candidates, result.fit.temperature if result.fit.converged else None
-    run.before, run.after = _quality(result.before, policy), _quality(result.after, policy)
-    run.reason, run.diagnosis = ruling.reason, ruling.diagnosis.cause if ruling.diagnosis else None
+    result = refit(window, model.active, end, recent_hours, window_hours)
+    ruling = rule_on(result, settings, end, recent_hours, ece_high, ece_limit)
+    _record(run, result, ruling, model.active.policy)
     run.retry_at = iso(now + (ruling.retry_hour - end) * HOUR) if ruling.retry_hour else None
 
-    methods = {*wanted, *([ruling.diagnosis.method] if ruling.diagnosis and ruling.diagnosis.method else [])}
-    fresh = (
-        [] if ruling.retry_hour else sorted(method for method in methods if not _proposed_lately(model, method, now))
-    )
-    proposals = [
-        found
-        for method in fresh
-        if (
-            found := _proposal(
-                method, result.before, result.after if ruling.promote else result.before, model, aggregator
-            )
-        )
-    ]
+    proposals = _alternatives(wanted, result, ruling, model, aggregator, now)
     promotion = None
+    run.outcome = "kept"
     if ruling.promote:
-        evidence = msgspec.to_builtins(
-            {name: getattr(run, name) for name in ("window_start", "window_end", "labels", "before", "after")}
-        )
-        candidate = draft(
-            model.active, "temperature", Temperature(result.fit.temperature), result.after.sample, aggregator, evidence
-        )
+        candidate = _temperature_draft(run, result, model, aggregator)
         if obstacle := _obstacle(model, settings.auto_promote, now):
+            run.outcome = "proposed"
             run.reason += f" It is not promoted: {obstacle}."
-            run.calibrator_version = _proposed_lately(model, "temperature", now, result.fit.temperature)
-            proposals += [] if run.calibrator_version else [candidate]
+            run.calibrator_version = proposed_lately(model, "temperature", now, result.fit.temperature)
+            if not run.calibrator_version:
+                proposals.append(candidate)
         else:
+            run.outcome = "promoted"
             promotion = candidate
-    run.outcome = (
-        "escalated" if ruling.escalate else "promoted" if promotion else "proposed" if ruling.promote else "kept"
-    )
+    if ruling.escalate:
+        run.outcome = "escalated"
     return Plan(run, promotion, tuple(proposals))
 
 
-def _quality(assessed: Assessment, policy: Policy) -> Quality:
-    return Quality(assessed.nll, float(assessed.overall.gaps.total), assessed.coverage(policy))
+def _held_out_hours(hourly_labels: Array, settings: RefitSettings, window_hours: int) -> int:
+    """The shortest allowed span that has labels enough, or else the longest."""
+    hours = settings.hold_hours
+    for _ in range(_MOST_DOUBLINGS):
+        if hourly_labels[-hours:].sum() >= settings.min_labels or 2 * hours > _MOST_HELD_OUT * window_hours:
+            break
+        hours *= 2
+    return hours
+
+
+def _label_shortage(window: Labelled, held_out: int, recent_hours: int, needed: int) -> str | None:
+    """Why the window's labels cannot support a fit, if they cannot."""
+    if held_out < needed:
+        reason = f"Too few labels: {held_out:,} usable in the last {recent_hours} hours, and {needed:,} are needed."
+        if window.unusable:
+            reason += (
+                f" {window.unusable:,} have no logits and a calibrator whose temperature is unknown; "
+                "log logits, or record it with `calmon baseline --temperature T --calibrator-version C`."
+            )
+        return reason
+    if window.unlabelled_share > MAX_UNLABELLED:
+        return (
+            f"{window.unlabelled_share:.0%} of recent traffic is in strata with no usable label; "
+            "audit some auto-routed requests."
+        )
+    return None
+
+
+def _record(run: Run, result: RefitResult, ruling: Ruling, policy: Policy) -> None:
+    run.candidates = result.candidates
+    run.temperature = result.fit.temperature if result.fit.converged else None
+    run.before = quality(result.before, policy)
+    run.after = quality(result.after, policy)
+    run.reason = ruling.reason
+    run.diagnosis = ruling.diagnosis.cause if ruling.diagnosis else None
+
+
+def _alternatives(
+    wanted: Iterable[str], result: RefitResult, ruling: Ruling, model: ModelVersion, aggregator: Aggregator, now: float
+) -> list[Draft]:
+    """Proposals by the methods that rules or the diagnosis name. There are none while the change is too young."""
+    if ruling.retry_hour:
+        return []
+    methods = set(wanted)
+    if ruling.diagnosis and ruling.diagnosis.method:
+        methods.add(ruling.diagnosis.method)
+    rival = result.after if ruling.promote else result.before
+    drafts = []
+    for method in sorted(methods):
+        if proposed_lately(model, method, now):
+            continue
+        if found := proposal(method, result.before, rival, model, aggregator):
+            drafts.append(found)
+    return drafts
+
+
+def _temperature_draft(run: Run, result: RefitResult, model: ModelVersion, aggregator: Aggregator) -> Draft:
+    evidence = {
+        "window_start": run.window_start,
+        "window_end": run.window_end,
+        "labels": run.labels,
+        "before": run.before,
+        "after": run.after,
+    }
+    parameters = Temperature(result.fit.temperature)
+    return draft(
+        model.active, "temperature", parameters, result.after.sample, aggregator, msgspec.to_builtins(evidence)
+    )
 
 
 def _obstacle(model: ModelVersion, auto_promote: bool, now: float) -> str | None:
-    """Each rollback in a month doubles the wait for the next unattended promotion, so the loop cannot oscillate."""
-    rollbacks = [
-        step.time for step in model.state.activations if step.kind == "rollback" and step.time > now - 30 * DAY
-    ]
+    """Why a temperature that passed the gate may not be promoted unattended, if it may not."""
     if model.state.pinned:
         return "the calibrator is pinned"
     if not auto_promote:
         return "auto_promote is off"
     if model.active.temperature is None:
         return f"a person chose the active {model.active.method} calibrator"
-    if rollbacks and (until := rollbacks[-1] + COOLDOWN_DAYS * DAY * 2 ** (len(rollbacks) - 1)) > now:
-        return f"after a rollback, promotions wait until {iso(until)}"
+    since = now - _ROLLBACK_MEMORY_DAYS * DAY
+    rollbacks = [step.time for step in model.state.activations if step.kind == "rollback" and step.time > since]
+    if rollbacks:
+        # The wait grows with each rollback, so the loop cannot oscillate.
+        until = rollbacks[-1] + COOLDOWN_DAYS * DAY * 2 ** (len(rollbacks) - 1)
+        if until > now:
+            return f"after a rollback, promotions wait until {iso(until)}"
     return None
-
-
-def _proposed_lately(model: ModelVersion, method: str, now: float, temperature: float | None = None) -> str | None:
-    """The version of a calibrator that would make a new one of this kind a repeat."""
-    for version, artifact in model.artifacts.items():
-        alike = temperature is None or abs((artifact.temperature or 0) / temperature - 1) < 0.05
-        if alike and artifact.method == method and artifact.created_at > iso(now - _PROPOSAL_DAYS * DAY):
-            return version
-    return None
-
-
-def _proposal(
-    method: str, before: Assessment, rival: Assessment, model: ModelVersion, aggregator: Aggregator
-) -> Draft | None:
-    """A calibrator for a person to consider, if it beats `rival` out of sample."""
-    rows = np.arange(0, len(before.sample), max(before.sample.logits.size // _PROPOSAL_VALUES, 1))
-    sample = before.sample.take(rows)
-    try:
-        parameters, after = fit(method, sample), Assessment(sample, cross_predict(method, sample, folds=2))
-    except CalmonError:
-        return None
-    if overall_gain(Assessment(sample, rival.probabilities[rows]), after).sigmas < 2:
-        return None
-    policy = model.active.policy
-    evidence = {"labels": len(sample), "before": _quality(before, policy), "after": _quality(after, policy)}
-    evidence["flipped"] = int((after.two.top != before.two.top[rows]).sum())
-    return draft(model.active, method, parameters, sample, aggregator, msgspec.to_builtins(evidence))

@@ -5,6 +5,7 @@ and the one that predicts the most recent labels best, without having seen them,
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +19,16 @@ from calmon.monitor.labelled import Labelled
 from calmon.schemas.artifact import Artifact
 from calmon.schemas.runs import Candidate
 
-_AS_GOOD = 1.0005  # a longer window wins unless its held-out NLL is worse by more than this factor
+# A longer span is steadier, so it wins unless its held-out NLL is worse by more than this factor.
+_AS_GOOD = 1.0005
+# Near an NLL of 0 a factor allows nothing, so rounding error has an allowance of its own.
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class RefitResult:
+    """The chosen temperature, with the evidence that the gate rules on."""
+
     fit: TemperatureFit
     candidates: list[Candidate]
     chosen_hours: int
@@ -38,61 +44,109 @@ class RefitResult:
     """By what fraction the temperature depends on values that rounding hid."""
 
 
+class _Trial(NamedTuple):
+    candidate: Candidate
+    fold_temperatures: list[float]
+    """For each fold, the temperature fitted without that fold's recent labels."""
+
+
 def refit(window: Labelled, incumbent: Artifact, end: int, recent_hours: int, window_hours: int) -> RefitResult:
-    everything, age = window.sample, end - window.hours  # the last hour has the age 1
-    known, recent = everything.labels >= 0, age <= recent_hours
-    likelihood = Likelihood(everything.logits, np.maximum(everything.labels, 0))
-    weights = everything.weights * known
+    """Fit a temperature on several spans that end at the hour `end`, and choose by the last `recent_hours`."""
+    labels = _Labels(window, end, recent_hours)
     start = incumbent.temperature or 1.0
-    latest = likelihood.fit(weights * recent, start)
+    latest = labels.fit(recent_hours, start)
+    change_age = labels.change_age(incumbent, latest.temperature)
 
-    old_losses = (
-        likelihood.losses(start)
-        if incumbent.temperature
-        else Assessment(everything, predict(incumbent.parameters, everything)).losses
-    )
-    gains = np.bincount(age, weights * (old_losses - likelihood.losses(latest.temperature)))
-    since = max(int(gains.cumsum().argmax()), 1)
-
-    oldest = int(age.max())
-    spans = {
-        min(span, oldest)
-        for span in (window_hours, window_hours // 2, 2 * recent_hours, since, recent_hours)
-        if span >= recent_hours
-    }
-    fold = (numbers(window.rows["key"]) & np.uint64(1)).astype(np.intp)
-    held = everything.take(recent)
-    held_likelihood, held_weights = Likelihood(held.logits, np.maximum(held.labels, 0)), weights[recent]
-    trials = {}
+    oldest = int(labels.age.max())
+    wanted = (window_hours, window_hours // 2, 2 * recent_hours, change_age, recent_hours)
+    spans = {min(span, oldest) for span in wanted if span >= recent_hours}
+    trials = []
     for span in sorted(spans, reverse=True):
-        full = likelihood.fit(weights * (age <= span), latest.temperature if span <= since else start)
-        folds = [
-            likelihood.fit(weights * (age <= span) * ~(recent & (fold == i)), full.temperature).temperature
-            for i in (0, 1)
-        ]
-        losses = np.where(fold[recent], held_likelihood.losses(folds[1]), held_likelihood.losses(folds[0]))
-        nll = float(held_weights @ losses / held_weights.sum())
-        trials[span] = (Candidate(span, int((age <= span).sum()), *full, nll), folds)
+        # The search starts where it is likely to end: a span within the change is like the latest labels.
+        trials.append(labels.trial(span, latest.temperature if span <= change_age else start))
+    best_nll = min(trial.candidate.held_out_nll for trial in trials)
+    good_enough = best_nll * _AS_GOOD + _ROUNDING
+    chosen, fold_temperatures = next(trial for trial in trials if trial.candidate.held_out_nll <= good_enough)
 
-    best = min(candidate.held_out_nll for candidate, _ in trials.values())
-    chosen, folds = next(trial for trial in trials.values() if trial[0].held_out_nll <= best * _AS_GOOD + 1e-9)
-    spread = 0.0
-    if window.extreme_logits is not None:
-        other = Likelihood(window.extreme_logits, np.maximum(everything.labels, 0)).fit(
-            weights * (age <= chosen.hours), chosen.temperature
-        )
-        spread = abs(other.temperature / chosen.temperature - 1)
+    held_out = labels.held_out
     return RefitResult(
         fit=TemperatureFit(chosen.temperature, chosen.converged and latest.converged),
-        candidates=[candidate for candidate, _ in trials.values()],
+        candidates=[trial.candidate for trial in trials],
         chosen_hours=chosen.hours,
-        before=Assessment(held, predict(incumbent.parameters, held)),
-        after=Assessment(held, _by_fold(held, np.array(folds)[fold[recent]])),
-        hours=end - age[recent],
-        changed_at=end - since,
-        spread=spread,
+        before=Assessment(held_out, predict(incumbent.parameters, held_out)),
+        after=Assessment(held_out, labels.held_out_probabilities(fold_temperatures)),
+        hours=end - labels.age[labels.is_recent],
+        changed_at=end - change_age,
+        spread=labels.rounding_spread(chosen),
     )
 
 
-def _by_fold(sample: Sample, temperatures: Array) -> Array:
-    return softmax(sample.logits / temperatures[:, None])
+class _Labels:
+    """The window's labels, ready for many fits. The recent ones are held out, in two folds."""
+
+    def __init__(self, window: Labelled, end: int, recent_hours: int) -> None:
+        self._window = window
+        self.age = end - window.hours
+        """In hours. The last hour has the age 1."""
+        self.is_recent = self.age <= recent_hours
+        self.held_out = window.sample.take(self.is_recent)
+        self._weights = window.sample.weights * (window.sample.labels >= 0)
+        self._likelihood = _likelihood(window.sample.logits, window.sample)
+        self._held_out_likelihood = _likelihood(self.held_out.logits, self.held_out)
+        # By the last bit of the request's key, so that a label is in the same fold in every run.
+        self._fold = (numbers(window.rows["key"]) & np.uint64(1)).astype(np.intp)
+
+    def fit(self, hours: int, start: float) -> TemperatureFit:
+        """The best temperature for the last `hours`, searched for from `start`."""
+        return self._likelihood.fit(self._weights_within(hours), start)
+
+    def change_age(self, incumbent: Artifact, temperature: float) -> int:
+        """The number of last hours over which `temperature` gains most, in all, on the incumbent."""
+        if incumbent.temperature:
+            old_losses = self._likelihood.losses(incumbent.temperature)
+        else:
+            sample = self._window.sample
+            old_losses = Assessment(sample, predict(incumbent.parameters, sample)).losses
+        gain_by_age = np.bincount(self.age, self._weights * (old_losses - self._likelihood.losses(temperature)))
+        return max(int(gain_by_age.cumsum().argmax()), 1)
+
+    def trial(self, hours: int, start: float) -> _Trial:
+        """Fit on the last `hours`, and score each recent label by a fit that left its fold out."""
+        full = self.fit(hours, start)
+        temperatures = []
+        for fold in (0, 1):
+            left_out = self.is_recent & (self._fold == fold)
+            fitted = self._likelihood.fit(self._weights_within(hours) * ~left_out, full.temperature)
+            temperatures.append(fitted.temperature)
+        fold_losses = [self._held_out_likelihood.losses(temperature) for temperature in temperatures]
+        losses = np.where(self._fold[self.is_recent] == 0, fold_losses[0], fold_losses[1])
+        weights = self._weights[self.is_recent]
+        candidate = Candidate(
+            hours=hours,
+            labels=int((self.age <= hours).sum()),
+            temperature=full.temperature,
+            converged=full.converged,
+            held_out_nll=float(weights @ losses / weights.sum()),
+        )
+        return _Trial(candidate, temperatures)
+
+    def held_out_probabilities(self, fold_temperatures: list[float]) -> Array:
+        """The recent requests' probabilities, each at its own fold's temperature."""
+        temperatures = np.array(fold_temperatures)[self._fold[self.is_recent]]
+        return softmax(self.held_out.logits / temperatures[:, None])
+
+    def rounding_spread(self, chosen: Candidate) -> float:
+        """By what fraction the temperature moves if rounded values are taken at the other end of their interval."""
+        if self._window.extreme_logits is None:
+            return 0.0
+        likelihood = _likelihood(self._window.extreme_logits, self._window.sample)
+        other = likelihood.fit(self._weights_within(chosen.hours), chosen.temperature)
+        return abs(other.temperature / chosen.temperature - 1)
+
+    def _weights_within(self, hours: int) -> Array:
+        return self._weights * (self.age <= hours)
+
+
+def _likelihood(logits: Array, sample: Sample) -> Likelihood:
+    """Labels outside the class list stand in as class 0, so they must be given no weight."""
+    return Likelihood(logits, np.maximum(sample.labels, 0))

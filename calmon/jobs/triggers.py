@@ -10,10 +10,12 @@ from calmon.schemas.config import CLASS_FIELD, GROUP_FIELD
 from calmon.schemas.runs import Run
 from calmon.schemas.times import DAY, HOUR, iso, parse_time
 
+# While drift goes unrepaired, more labels may let a refit pass, so it runs four times a day and not once.
 RETRY_HOURS = 6
 
 
 def asking_alerts(alerts: Iterable[Alert], rules: Sequence[Rule], model_version: str) -> list[Alert]:
+    """The model version's firing alerts whose rules ask for a refit or a proposal."""
     names = {rule.name for rule in rules if rule.refits or rule.proposes}
     return [a for a in alerts if a.state == "firing" and a.model_version == model_version and a.rule in names]
 
@@ -28,7 +30,8 @@ def trigger_for(asking: Sequence[Alert], last: Run | None, now: float, more_labe
             return alert.rule
     if not last:
         return "daily"
-    age, drift = now - parse_time(last.time), [a.rule for a in asking if a.rule in DRIFT_RULES and not a.segment]
+    age = now - parse_time(last.time)
+    drift = [alert.rule for alert in asking if alert.rule in DRIFT_RULES and not alert.segment]
     if drift and last.outcome == "kept" and (age >= RETRY_HOURS * HOUR or more_labels):
         return drift[0]
     if last.retry_at and iso(now) >= last.retry_at:
@@ -37,8 +40,9 @@ def trigger_for(asking: Sequence[Alert], last: Run | None, now: float, more_labe
 
 
 def wanted_methods(asking: Sequence[Alert], rules: Sequence[Rule]) -> set[str]:
-    """The calibrators to fit as proposals."""
-    proposes, methods = {rule.name: rule.proposes for rule in rules}, set()
+    """The calibrators to fit as proposals: one for a segment alert's field, or else the one that the rule names."""
+    proposes = {rule.name: rule.proposes for rule in rules}
+    methods = set()
     for alert in asking:
         for field in alert.segment:
             methods.add("class_temperature" if field in (CLASS_FIELD, GROUP_FIELD) else SEGMENT_METHOD + field)
