@@ -20,13 +20,13 @@ from calmon.calibration.estimates import labelled_ece
 from calmon.data.catalog import Activation, Catalog, ModelVersion, VersionState
 from calmon.data.columns import categories, factorize, numbers
 from calmon.data.cube import OVERALL, WHOLE, Cube
-from calmon.data.history import Arrivals, Timeline, Unmatched
+from calmon.data.history import Arrivals, IdReuse, Timeline, Unmatched
 from calmon.demo.simulator import Simulator
 from calmon.jobs.baseline import baseline_of
-from calmon.monitor.aggregate import AggregateSettings, Aggregator
+from calmon.monitor.aggregate import Aggregator
 from calmon.monitor.reference import rows_of
 from calmon.reports.figures import shift_figures
-from calmon.schemas.config import Config
+from calmon.schemas.config import AggregateSettings, Config
 from tests.support.traffic import CALIBRATOR, HOUR, MODEL
 
 YEAR, RING, POPULATION = 365 * 24, 400, 300_000
@@ -109,6 +109,9 @@ class DrawnHistory:
 
     def unmatched(self, since, before):
         return Unmatched(0, 0, [], [])
+
+    def id_reuse(self, since):
+        return IdReuse(0, 0, 0, 0, 0)
 
 
 def literal_conditions(history, model, daily_ece):

@@ -100,13 +100,14 @@ def test_refit_promote_roll_back_and_pin(loaded):
         return cli_json("calibrators", "show")[0]["calibrator_version"]
 
     assert cli_json("refit", "--dry-run")[0]["outcome"] == "promoted" and active() == CALIBRATOR
-    assert cli_json("refit")[0]["calibrator_version"] == active() == "calmon_v1"
+    version = cli_json("refit")[0]["calibrator_version"]
+    assert version == active() and version.startswith("calmon_v1_")
     cli("calibrators", "rollback")
     assert [row["status"] for row in cli_json("calibrators", "list")] == ["active", "rolled_back"]
     cli("calibrators", "pin")
-    assert "pinned" in cli("calibrators", "promote", "calmon_v1", ok=False).stderr
-    cli("calibrators", "unpin"), cli("calibrators", "promote", "calmon_v1")
-    assert active() == "calmon_v1" and len(cli_json("alerts", "--history")) == 3
+    assert "pinned" in cli("calibrators", "promote", version, ok=False).stderr
+    cli("calibrators", "unpin"), cli("calibrators", "promote", version)
+    assert active() == version and len(cli_json("alerts", "--history")) == 3
 
 
 def test_the_toolbox_on_a_stored_window(loaded):
@@ -202,7 +203,7 @@ def test_a_wrong_class_order_is_refused(logs):
 def test_a_second_baseline_does_not_undo_a_promotion(loaded, logs):
     cli("refit"), cli(*TRAFFIC.baseline_arguments(logs))
     assert "is in service" in cli(*TRAFFIC.baseline_arguments(logs)[:-4], ok=False).stderr
-    assert cli_json("calibrators", "show")[0]["calibrator_version"] == "calmon_v1"
+    assert cli_json("calibrators", "show")[0]["calibrator_version"].startswith("calmon_v1_")
 
 
 def test_mistakes_that_leave_every_record_valid_are_pointed_out(files):
@@ -222,10 +223,10 @@ def test_silences(files):
 
 def test_a_newer_database_is_refused_untouched(loaded):
     with duckdb.connect(STATE / "calmon.duckdb") as connection:
-        connection.execute("UPDATE documents SET body = '2' WHERE name = 'format'")
+        connection.execute("UPDATE documents SET body = '3' WHERE name = 'format'")
     before = fingerprint()
     for command in (["hourly"], ["run"], ["restore", STATE / "calmon.duckdb", "--state", "other"]):
-        assert "format 2" in cli(*command, ok=False).stderr
+        assert "format 3" in cli(*command, ok=False).stderr
     assert fingerprint() == before
 
 

@@ -86,6 +86,14 @@ class AlertStore:
         receivers = {} if self.silenced(notice, now) else receivers_for(notice, config)
         self._write(transaction, [notice], [(receiver, notice) for receiver in receivers], now)
 
+    def route_unrouted(self, config: Config, url: str, now: float) -> None:
+        """Hand each notice that was queued with no receiver to those of `config`. Its link is relative to `url`."""
+        while message := outbox.oldest(self._database, outbox.UNROUTED):
+            notice = msgspec.structs.replace(message.alert, dashboard_url=url + message.alert.dashboard_url)
+            with self._database.write() as transaction:
+                outbox.remove(transaction, message)
+                self._write(transaction, [], [(receiver, notice) for receiver in receivers_for(notice, config)], now)
+
     def events(
         self, limit: int = 200, model_version: str | None = None, start: float = 0, end: float = math.inf
     ) -> list[Alert]:

@@ -8,13 +8,16 @@ from typing import Any
 from calmon.alerts.rules.table import configured_rules
 from calmon.errors import CalmonError, NotFoundError, UnavailableError
 from calmon.jobs.monitor import Monitor
-from calmon.monitor.aggregate import AggregateSettings
 from calmon.monitor.inbox import Inbox
 from calmon.monitor.pipeline import Pipeline
-from calmon.schemas.config import Config
+from calmon.schemas.config import AggregateSettings, Config
 from calmon.schemas.times import hours_between
 from calmon.storage.database import Database
 from calmon.storage.folder import StateFolder
+
+# A join takes about a second, and a full inbox a few. Past this, an answer without the newest records is better.
+_JOIN_PATIENCE_SECONDS = 15
+_NAMES_LISTED = 20
 
 
 class Service(Monitor):
@@ -26,7 +29,7 @@ class Service(Monitor):
         self.folder = folder
         self.config_path = config_path
         self._read_only = read_only
-        pipeline = Pipeline(Database(folder.database, config.server.memory_mb, read_only))
+        pipeline = Pipeline(Database(folder.database, config.server.memory_mb, read_only), config.server.quarantine_mb)
         super().__init__(pipeline, pipeline.history, config, None if read_only else folder.path)
         self.inbox = Inbox(pipeline)
         if config_path and not read_only:
@@ -36,40 +39,39 @@ class Service(Monitor):
         self.reload: Callable[[], None] = _not_running
 
     def catch_up(self, now: float) -> None:
-        """Make all that was acknowledged visible. While the disk is full, reads go on without it."""
+        """Make all that was acknowledged visible, if the join allows. Whatever is wrong with it, this returns."""
         if not self._read_only:
             with suppress(UnavailableError):
-                self.inbox.join_waiting(now)
+                self.inbox.join_waiting(now, _JOIN_PATIENCE_SECONDS)
 
     def recover(self) -> None:
         """Open the database again after DuckDB has given up on it, and trust only what is on disk."""
-        with self.database.lock:
+        with self.inbox.paused(), self.database.lock:
             self.database.reopen()
             self.pipeline.load()
             self.inbox.load()
             self.load()
 
     def model_name(self, given: str | None) -> str:
-        """The only model version, when none is named."""
-        catalog = self.catalog
-        if given in catalog.versions:
+        """Check that a model version exists. With none given, the only one that is not retired."""
+        if given in self.catalog.versions:
             return str(given)
-        names = sorted({*catalog.versions, *self.history.hours()})
-        current = [name for name in catalog.versions if name not in catalog.retired] or names
-        if given is None and len(current) > 1:
-            raise CalmonError(f"name a model version with --model-version: {', '.join(current[:20])}")
-        if (given or next(iter(current), None)) not in names:
-            raise NotFoundError(
-                f"there is no model version {given!r}; there is {', '.join(names[:20])}"
-                if names
-                else "there is no model version yet; start with `calmon baseline`"
-            )
-        return given or current[0]
+        names = sorted({*self.catalog.versions, *self.history.hours()})
+        if not names:
+            raise NotFoundError("there is no model version yet; start with `calmon baseline`")
+        if given is not None:
+            if given not in names:
+                raise NotFoundError(f"there is no model version {given!r}; there is {', '.join(names[:_NAMES_LISTED])}")
+            return given
+        current = [name for name in self.catalog.versions if name not in self.catalog.retired] or names
+        if len(current) > 1:
+            raise CalmonError(f"name a model version with --model-version: {', '.join(current[:_NAMES_LISTED])}")
+        return current[0]
 
-    def window(self, name: str, start: str | None, end: str | None, default_hours: int) -> tuple[int, int]:
+    def window(self, name: str, start: str | None, end: str | None, default_hours: int, now: float) -> tuple[int, int]:
         """A range in hours, cut to the data. By default it ends at the newest request."""
         first, last = hours_between(start, end)
-        if not (span := self.history.span(name)):
+        if not (span := self.history.span(name, now)):
             raise NotFoundError(f"{name} has no requests yet")
         last = span[1] if last is None else min(last, span[1])
         first = max(last - default_hours if first is None else first, span[0])
@@ -78,6 +80,7 @@ class Service(Monitor):
         return first, last
 
     def close(self) -> None:
+        """Close the database."""
         self.database.close()
 
 

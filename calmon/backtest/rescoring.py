@@ -18,12 +18,12 @@ def rescored(rows: pa.Table, catalog: Catalog) -> pa.Table:
     if not len(rows) or all(len(model.state.activations) == 1 for model in catalog.versions.values()):
         return rows
     parts = []
-    for model, logged, group, _ in catalog.groups(rows):
+    for model, _, group, _ in catalog.groups(rows):
         steps = model.activation_at(numbers(group["time"])) if model else np.zeros(len(group), int)
         for step in np.unique(steps).tolist():
             part = group.filter(steps == step)
-            if model and logged and step:
-                usable, logits = raw_logits(part, model, logged)
+            if model and step:
+                usable, logits = raw_logits(part, model)
                 parts.append(
                     _served(part.filter(usable), logits, model.artifacts[model.state.activations[step].version])
                 )

@@ -12,8 +12,8 @@ CELLS = len(DECISIONS) * BINS
 MEASURES = (
     "requests",
     "confidence",  # sum over requests
-    "margins",  # requests with a known margin
-    "margin",
+    "margin_count",  # requests with a known margin
+    "margin_sum",
     "covered",  # requests that are auto-routed at their calibrator's own threshold
     "matched",  # requests with any label
     "labels",  # those whose label counts: it is from no excluded source, and the prediction has a name
@@ -36,15 +36,18 @@ def cell_of(decision: Array, confidence: Array, negative: Array | None = None) -
 
 
 def by_bin(values: Array) -> Array:
+    """Add up each bin's three decisions, along the last axis."""
     return values[..., :BINS] + values[..., BINS : 2 * BINS] + values[..., 2 * BINS :]
 
 
 def of_decision(decision: int) -> Array:
-    """A mask over the cells."""
+    """Which cells are of this decision."""
     return np.arange(CELLS) // BINS == decision
 
 
 class _Measure:
+    """One of `MEASURES`, as an attribute of `Cells`."""
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._index = MEASURES.index(name)
 
@@ -55,20 +58,32 @@ class _Measure:
 class Cells:
     """The measures over any leading axes (periods, slices), then the cells. Indexing addresses the leading axes."""
 
-    requests, confidence, margins, margin, covered, matched = (_Measure() for _ in range(6))
-    labels, correct, label_confidence, scored, nll, brier = (_Measure() for _ in range(6))
+    requests = _Measure()
+    confidence = _Measure()
+    margin_count = _Measure()
+    margin_sum = _Measure()
+    covered = _Measure()
+    matched = _Measure()
+    labels = _Measure()
+    correct = _Measure()
+    label_confidence = _Measure()
+    scored = _Measure()
+    nll = _Measure()
+    brier = _Measure()
 
     def __init__(self, data: Array) -> None:
         self.data = data
 
     @classmethod
     def empty(cls, *shape: int) -> "Cells":
+        """All zeros, with these leading axes."""
         return cls(np.zeros((len(MEASURES), *shape, CELLS)))
 
     def __getitem__(self, index: Any) -> "Cells":
         return Cells(self.data[(slice(None), *np.index_exp[index])])
 
     def only(self, mask: Array) -> "Cells":
+        """These sums with zeros in the cells outside `mask`."""
         return Cells(self.data * mask)
 
     def combined(self, weights: Array) -> "Cells":

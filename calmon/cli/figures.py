@@ -122,7 +122,8 @@ def status(client: "StateClient", as_json: bool) -> None:
     streams = [{"stream": stream} | counts for stream, counts in found["streams"].items()]
     show(streams, ["stream", "stored", "repeated", "rejected", "too_late", "empty", "last received=last_hour"])
     say(
-        f"\n{found['labels']['unmatched']:,} labels unmatched; {found['quarantined']:,} records in quarantine; "
+        f"\n{found['labels']['unmatched']:,} labels unmatched and {found['labels']['set_aside']:,} set aside; "
+        f"{found['quarantined']:,} records in quarantine; "
         f"{found['firing']} alerts firing."
     )
     say("The daemon is running." if "problems" in found else "The daemon is not running.")

@@ -28,12 +28,15 @@ def ingest(client: "StateClient", inference: Sequence[str], feedback: Sequence[s
 
     Example: calmon ingest --inference 'logs/*.jsonl.gz' --feedback labels.csv
     """
+    import time
+
     from calmon.cli.log_reader import LogReader
 
     reader = LogReader(inference, feedback)
+    started = time.time()
     with client.opened(create=True) as connection:
         reader.read(client.parsing_context(), connection.store)
-        labels = client.call("GET", "/local/unmatched")
+        labels = client.call("GET", "/local/unmatched", received_since=started)
     rows: list[dict[str, Any]] = [
         {
             "stream": stream,
@@ -50,7 +53,24 @@ def ingest(client: "StateClient", inference: Sequence[str], feedback: Sequence[s
             f"and request ids like {labels['request_ids']}.",
             to_stderr=True,
         )
+    _explain_reuse(labels["reuse"])
     reader.raise_if_failed()
+
+
+def _explain_reuse(reuse: dict[str, int]) -> None:
+    """Say what this ingest showed of ids that do not name one request."""
+    if reuse["reused_ids"] or reuse["labels_of_reused_ids"]:
+        say(
+            "Request ids are reused by different requests. Each counts as traffic, but "
+            f"{reuse['labels_of_reused_ids']:,} labels could belong to more than one, and were set aside.",
+            to_stderr=True,
+        )
+    if reuse["labels_of_unclear_model"]:
+        say(
+            f"{reuse['labels_of_unclear_model']:,} labels could be for more than one model, and were set aside. "
+            "Add `model_version` to them.",
+            to_stderr=True,
+        )
 
 
 @click.command()

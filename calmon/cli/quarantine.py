@@ -6,7 +6,7 @@ import click
 
 from calmon.cli import options
 from calmon.cli.loading import COUNT_COLUMNS
-from calmon.cli.output import show
+from calmon.cli.output import say, show
 
 if TYPE_CHECKING:
     from calmon.cli.state_client import StateClient
@@ -36,6 +36,13 @@ def list_quarantine(client: "StateClient", limit: int, as_json: bool) -> None:
 def replay_quarantine(client: "StateClient", as_json: bool) -> None:
     """Read the rejected records again after a config fix. A running daemon needs `calmon reload` first."""
     show([client.call("POST", "/v1/quarantine/replay")], COUNT_COLUMNS, as_json)
+
+
+@quarantine.command("clear")
+@options.with_state
+def clear_quarantine(client: "StateClient") -> None:
+    """Delete every rejected record. They can then no longer be replayed."""
+    say(f"Deleted {client.call('POST', '/v1/quarantine/clear')['deleted']:,} record(s).")
 
 
 COMMANDS = [quarantine]

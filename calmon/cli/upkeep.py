@@ -53,23 +53,15 @@ def backup(client: "StateClient", file: Path) -> None:
 @options.with_state
 def restore(client: "StateClient", file: Path) -> None:
     """Restore a backup into a state folder that has no database."""
-    import shutil
+    import time
 
-    from calmon.storage.database import check_format
+    from calmon.jobs.restore import restore as restore_backup
 
-    check_format(file)
-    folder = client.folder
-    folder.create()
-    if not folder.try_lock() or any(folder.path.glob(f"{folder.database.name}*")):
-        raise CalmonError(f"{folder.path} already holds a database; restore into a new folder")
-    try:
-        unfinished = folder.database.with_suffix(".restoring")
-        shutil.copy(file, unfinished)
-        unfinished.rename(folder.database)
-    finally:
-        folder.unlock()
+    notices = restore_backup(file, client.folder, client.config.server.memory_mb, time.time())
     models = client.call("GET", "/v1/status")["models"]
-    say(f"Restored {len(models)} model version(s) into {folder.path}")
+    say(f"Restored {len(models)} model version(s) into {client.folder.path}")
+    for notice in notices:
+        say(f"{notice.model_version}: {notice.summary}")
 
 
 @click.command()

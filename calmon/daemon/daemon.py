@@ -18,57 +18,74 @@ from calmon.daemon.schedule import Schedule
 from calmon.daemon.supervisor import Supervisor
 from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
-from calmon.jobs.retention import purge
+from calmon.jobs.retention import compact, expire, purge
 from calmon.jobs.status import NO_RECEIVER
-from calmon.monitor.aggregate import AggregateSettings
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.parser import Parser
-from calmon.schemas.config import Config, load_config
+from calmon.schemas.config import AggregateSettings, Config, load_config
 from calmon.schemas.receivers import KafkaTopic
-from calmon.schemas.times import HOUR, iso
+from calmon.schemas.times import iso
 
 log = logging.getLogger(__name__)
 
-_SETTLE_SECONDS = 0.5
+# The join gathers for this long, since one transaction costs the same for one record as for thousands.
+_GATHER_SECONDS = 0.5
+# With no new data, only one in this many evaluations runs: often enough to notice silence.
 _IDLE_EVALUATIONS = 4
-"""With no new data, only one in this many evaluations runs."""
+# The scheduler may start a job a little before a whole number of intervals has passed.
+_SCHEDULE_SLACK_SECONDS = 0.5
+# Each evaluation also starts the refit job, so this matters only while the rules are failing.
+_REFIT_SECONDS = 300
+_UPKEEP_SECONDS = 60
+# Senders get 503 while the database is unusable, so it is looked at often.
+_RECOVERY_SECONDS = 2
+# An hour that late labels keep restating is published again once in this many evaluations.
+_EVALUATIONS_PER_PUBLICATION = 4
+_THREAD_EXIT_SECONDS = 5
 
 
 class Daemon:
+    """Runs a service unattended: the threads that take in, join and deliver, and the scheduled jobs."""
+
     def __init__(self, service: Service, clock: Callable[[], float] = time.time) -> None:
-        self.service, self.clock, self.supervisor = service, clock, Supervisor()
+        _check(service.config)
+        self.service = service
+        self.clock = clock
+        self.supervisor = Supervisor()
         self.posts = PostQueue(service.inbox, self.parse, clock)
         self.senders: dict[str, OutboxSender] = {}
         self.config_problem: str | None = None
-        self._schedule, self._local, self._evaluated_version = Schedule(), threading.local(), -1
+        """Why the last reload failed, if it did."""
+        self._schedule = Schedule()
+        self._thread_parsers = threading.local()
+        self._evaluated_version: int | None = None
         self._reloading = threading.Lock()
         self.kafka = None
-        _check(service.config)
-        if service.config.kafka.brokers:
+        if service.config.kafka.brokers:  # kafka-python is slow to import
             from calmon.monitor.kafka.client import connection
             from calmon.monitor.kafka.source import KafkaSource
 
             connection(service.config.kafka)
             self.kafka = KafkaSource(service.config.kafka, service.database, service.inbox, self.parse, clock)
-        service.runtime, service.reload, service.pipeline.in_daemon = self.runtime, self.reload, True
+        service.runtime = self.runtime
+        service.reload = self.reload
         service.alert_store.outbox_listeners.append(self._wake_senders)
 
     def start(self) -> None:
+        """Start the threads and the schedule."""
+        config = self.service.config
         self.supervisor.start("http ingest", self.posts.run)
         self.supervisor.start("join", self._keep_joining)
         if self.kafka:
             self.supervisor.start("kafka", self.kafka.run)
         self._start_senders()
-        every = self.service.config.server.evaluate_seconds
-        jobs = [
-            ("refit", 300, self._refit),
-            ("rules", every, self._evaluate),
-            ("upkeep", 60, self._upkeep),
-            ("database", 2, self._recover),
-        ]
-        jobs += [("hourly topic", 4 * every, self._publish_hours)] * bool(self.service.config.kafka.hourly_topic)
-        for name, seconds, job in jobs:
-            self._schedule.every(name, seconds, partial(self._watched, name, job))
+        self._every("refit", _REFIT_SECONDS, self._refit)
+        self._every("rules", config.server.evaluate_seconds, self._evaluate)
+        self._every("upkeep", _UPKEEP_SECONDS, self._upkeep)
+        self._every("database", _RECOVERY_SECONDS, self._recover)
+        if config.kafka.hourly_topic:
+            seconds = _EVALUATIONS_PER_PUBLICATION * config.server.evaluate_seconds
+            self._every("hourly topic", seconds, self._publish_hours)
         self._schedule.start()
 
     def stop(self) -> None:
@@ -77,17 +94,23 @@ class Daemon:
         self.posts.wake()
         self._wake_senders()
         self._schedule.stop()
-        self.supervisor.join(5)
+        self.supervisor.join(_THREAD_EXIT_SECONDS)
         self.service.catch_up(self.clock())
 
     def parse(self, stream: str, chunk: Chunk) -> Parsed:
-        config, parsers = self.service.config, vars(self._local)
-        if parsers.get(stream, (None,))[0] is not config:
-            parsers[stream] = (config, Parser(stream, config))
-        return parsers[stream][1].parse(chunk, self.service.catalog, self.clock())
+        """Parse a chunk under the config in force. Each thread keeps parsers of its own."""
+        config = self.service.config
+        made_for, parser = getattr(self._thread_parsers, stream, (None, None))
+        if parser is None or made_for is not config:
+            parser = Parser(stream, config)
+            setattr(self._thread_parsers, stream, (config, parser))
+        return parser.parse(chunk, self.service.catalog, self.clock())
 
     def reload(self) -> None:
-        """[kafka] and [server] take a restart."""
+        """Read the config file again and put it in force, or keep the old one if it is faulty.
+
+        Changes to [kafka] and [server] take a restart.
+        """
         service = self.service
         path = service.config_path or service.folder.config
         with self._reloading:
@@ -100,7 +123,8 @@ class Daemon:
                 raise CalmonError(f"{error}. The old config stays in force") from None
             service.pipeline.use_settings(AggregateSettings.of(config))
             service.evaluator.configure(config)
-            self.config_problem, self._evaluated_version = None, -1
+            self.config_problem = None
+            self._evaluated_version = None
             self._start_senders()
             log.info("reloaded %s", path)
 
@@ -110,13 +134,11 @@ class Daemon:
         return components | {"database": self.service.database.failure or components.get("database")}
 
     def runtime(self) -> dict[str, Any]:
+        """What only a running daemon knows, as the status gives it."""
+        problems = self.problems() | {"config": self.config_problem}
         evaluated_at = self.service.loop.evaluated_at
         return {
-            "problems": {
-                name: problem
-                for name, problem in (self.problems() | {"config": self.config_problem}).items()
-                if problem
-            },
+            "problems": {name: problem for name, problem in problems.items() if problem},
             "receiver_problems": {name: sender.problem for name, sender in self.senders.items() if sender.problem},
             "kafka_lag": self.kafka.lag if self.kafka else None,
             "catching_up": self._has_backlog(),
@@ -126,56 +148,60 @@ class Daemon:
     def _has_backlog(self) -> bool:
         return bool(self.kafka and self.kafka.has_backlog(self.clock()))
 
-    def _watched(self, name: str, job: Callable[[], None]) -> None:
-        with self.supervisor.watching(name):
-            job()
+    def _every(self, name: str, seconds: float, job: Callable[[], None]) -> None:
+        def watched() -> None:
+            with self.supervisor.watching(name):
+                job()
+
+        self._schedule.every(name, seconds, watched)
 
     def _keep_joining(self, stop: threading.Event, report: Callable[[str | None], None]) -> None:
         inbox = self.service.inbox
         while not stop.is_set():
-            if inbox.wait(0.5):
-                inbox.wait(_SETTLE_SECONDS, full=True)
-                inbox.join_waiting(self.clock())
-            report(None)
+            if inbox.wait(_GATHER_SECONDS):
+                inbox.wait(_GATHER_SECONDS, full=True)
+            inbox.join_waiting(self.clock())
+            report(inbox.problem)
 
     def _evaluate(self) -> None:
-        service, now = self.service, self.clock()
+        service = self.service
+        now = self.clock()
         if self._has_backlog():
             service.evaluator.tidy(now)
             return
-        service.inbox.join_waiting(now)
-        version, idle = service.pipeline.version, _IDLE_EVALUATIONS * service.config.server.evaluate_seconds
-        if version != self._evaluated_version or now - service.loop.evaluated_at >= idle - 0.5:
-            try:
-                service.loop.evaluate(now)
-                service.alert_store.save()
-            finally:
-                self._schedule.run_now("refit")
-            self._evaluated_version = version
+        service.catch_up(now)
+        version = service.pipeline.version
+        idle_seconds = _IDLE_EVALUATIONS * service.config.server.evaluate_seconds - _SCHEDULE_SLACK_SECONDS
+        if version == self._evaluated_version and now - service.loop.evaluated_at < idle_seconds:
+            return
+        try:
+            service.loop.evaluate(now)
+            service.alert_store.save()
+        finally:
+            self._schedule.run_now("refit")
+        self._evaluated_version = version
 
     def _refit(self) -> None:
         if not self._has_backlog():
             self.service.loop.refit_due(self.clock())
 
     def _upkeep(self) -> None:
-        """Nothing is purged while old logs are being loaded, or the rest of them would be too late."""
-        pipeline, config, now = self.service.pipeline, self.service.config, self.clock()
-        pipeline.compact()
-        if (
-            now - pipeline.backfilled_at > HOUR
-            and not self._has_backlog()
-            and (count := purge(pipeline, config.retention_days, now, config.receivers))
-        ):
-            log.info("purged %d requests older than %d days", count, config.retention_days)
+        service = self.service
+        days = service.config.retention_days
+        now = self.clock()
+        expire(service.database, days, now, service.config.receivers)
+        compact(service.database)
+        # After a long outage, the backlog may hold requests and labels for hours that are now old.
+        if not self._has_backlog() and (count := purge(service.pipeline, service.inbox, days, now)):
+            log.info("purged %d requests older than %d days", count, days)
 
     def _recover(self) -> None:
         database = self.service.database
-        if any(self.problems().values()) and not database.usable():
+        if any(self.problems().values()) and not database.is_usable():
             self.service.recover()
             log.warning("the database was reopened")
         if database.failure:  # with no traffic, nothing else would show that writing works again
-            with database.write() as transaction:
-                transaction.put("probe", self.clock())
+            database.try_writing()
 
     def _publish_hours(self) -> None:
         from calmon.daemon.hourly_topic import publish_hours
@@ -187,6 +213,7 @@ class Daemon:
         service = self.service
         if not service.config.receivers:
             log.warning(NO_RECEIVER)
+        service.alert_store.route_unrouted(service.config, service.evaluator.url, self.clock())
         for name in service.config.receivers.keys() - self.senders.keys():
             sender = OutboxSender(name, service.database, service.alert_store)
             self.senders = {**self.senders, name: sender}

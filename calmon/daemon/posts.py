@@ -5,11 +5,12 @@ import threading
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from calmon.calibration.scores import Array
 from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
 from calmon.monitor.inbox import Inbox
@@ -17,15 +18,20 @@ from calmon.monitor.reading.chunks import CHUNK_BYTES, Chunk
 from calmon.monitor.reading.documents import document_chunk, json_shape
 from calmon.schemas import limits
 from calmon.schemas.records import STREAMS
+from calmon.schemas.responses import Receipt, Reject
 
 _ERRORS_SHOWN = 20
+_TOO_LATE = "the request's hour was purged, so it cannot be told from a repeat; see retention_days"
+# A CSV header is within this many bytes of a body's start.
+_HEADER_BYTES = 1000
 
 
 class TooLargeError(CalmonError):
-    pass
+    """A body is past a stated limit."""
 
 
 def body_chunk(body: bytes, encoding: str) -> Chunk:
+    """The records of an HTTP body with this Content-Encoding."""
     if encoding == "gzip":
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
         try:
@@ -39,68 +45,88 @@ def body_chunk(body: bytes, encoding: str) -> Chunk:
     if len(body) > limits.BODY_BYTES or (len(body) > limits.BODY_RECORDS and body.count(b"\n") > limits.BODY_RECORDS):
         raise TooLargeError(f"a body is limited to {limits.BODY_BYTES:,} bytes and {limits.BODY_RECORDS:,} lines")
     shape = json_shape(body)
-    if not shape and (body.startswith(b"PAR1") or b"request_id" in body[:1000].partition(b"\n")[0]):
+    if not shape and (body.startswith(b"PAR1") or b"request_id" in body[:_HEADER_BYTES].partition(b"\n")[0]):
         raise CalmonError("the body must be JSON Lines; load CSV and Parquet files with `calmon ingest`")
     return document_chunk(body, "http") if shape == "document" else Chunk.of_lines(body, "http")
 
 
-class _Waiting(NamedTuple):
+class _Post(NamedTuple):
     stream: str
     chunk: Chunk
-    done: Future[dict[str, Any]]
+    receipt: Future[Receipt]
 
 
 class PostQueue:
-    def __init__(self, inbox: Inbox, parse: Callable[[str, Chunk], Parsed], clock: Callable[[], float]) -> None:
-        self._inbox, self._parse, self._clock = inbox, parse, clock
-        self._queue: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
+    """Takes bodies from the server's event loop, and stores them on a thread of its own."""
 
-    def submit(self, stream: str, chunk: Chunk) -> Future[dict[str, Any]]:
-        """The future resolves to the response once the records are durable."""
-        waiting = _Waiting(stream, chunk, Future())
-        waiting.done.set_running_or_notify_cancel()
-        self._queue.put(waiting)
-        return waiting.done
+    def __init__(self, inbox: Inbox, parse: Callable[[str, Chunk], Parsed], clock: Callable[[], float]) -> None:
+        self._inbox = inbox
+        self._parse = parse
+        self._clock = clock
+        self._queue: queue.SimpleQueue[_Post | None] = queue.SimpleQueue()
+
+    def submit(self, stream: str, chunk: Chunk) -> Future[Receipt]:
+        """Queue a body. The future resolves once its records are durable."""
+        post = _Post(stream, chunk, Future())
+        post.receipt.set_running_or_notify_cancel()
+        self._queue.put(post)
+        return post.receipt
 
     def wake(self) -> None:
+        """Make `run` look at its stop event."""
         self._queue.put(None)
 
     def run(self, stop: threading.Event, report: Callable[[str | None], None]) -> None:
+        """Store bodies until told to stop."""
         while not stop.is_set():
-            group, size = [self._queue.get()], 0
-            while not self._queue.empty() and size < CHUNK_BYTES:
-                group.append(waiting := self._queue.get())
-                size += waiting.chunk.records.nbytes if waiting else 0
-            bodies = [waiting for waiting in group if waiting]
+            posts = self._next_posts()
             try:
-                self._store(bodies)
+                self._store(posts)
             except Exception as error:  # each sender gets the error, and the next body gets a fresh try
-                for waiting in bodies:
-                    waiting.done.set_exception(error)
+                for post in posts:
+                    post.receipt.set_exception(error)
 
-    def _store(self, bodies: list[_Waiting]) -> None:
-        parsed = []
-        for stream in STREAMS:
-            if mine := [waiting for waiting in bodies if waiting.stream == stream]:
-                chunk = mine[0].chunk
-                if len(mine) > 1:
-                    records = pa.concat_arrays([waiting.chunk.records for waiting in mine])
-                    chunk = Chunk(records, "http", np.concatenate([waiting.chunk.positions for waiting in mine]))
-                parsed.append((mine, self._parse(stream, chunk)))
-        if parsed:
-            self._inbox.stage([batch for _, batch in parsed], self._clock())
-        for mine, batch in parsed:
+    def _next_posts(self) -> list[_Post]:
+        """Wait for one, and take those behind it, up to a chunk's worth."""
+        taken = [self._queue.get()]
+        size = 0
+        while not self._queue.empty() and size < CHUNK_BYTES:
+            post = self._queue.get()
+            taken.append(post)
+            size += post.chunk.records.nbytes if post else 0
+        return [post for post in taken if post]
+
+    def _store(self, posts: list[_Post]) -> None:
+        by_stream = [mine for stream in STREAMS if (mine := [post for post in posts if post.stream == stream])]
+        if not by_stream:
+            return
+        batches = [self._parse(mine[0].stream, _together(mine)) for mine in by_stream]
+        late_rows = self._inbox.stage(batches, self._clock())
+        for mine, batch, late in zip(by_stream, batches, late_rows, strict=True):
+            late_records = np.flatnonzero(batch.good)[late]
             start = 0
-            for waiting in mine:
-                waiting.done.set_result(_response(batch, start, start := start + len(waiting.chunk)))
+            for post in mine:
+                post.receipt.set_result(_receipt(batch, late_records, start, post.chunk))
+                start += len(post.chunk)
 
 
-def _response(batch: Parsed, start: int, end: int) -> dict[str, Any]:
-    first, last = np.searchsorted(batch.rejected, [start, end]).tolist() if len(batch.rejected) else (0, 0)
-    shown = (
-        batch.rejects.slice(first, min(last - first, _ERRORS_SHOWN)).select(["position", "reason"]).to_pylist()
-        if last > first
-        else []
-    )
-    errors = [{"line": reject["position"], "reason": reject["reason"]} for reject in shown]
-    return {"accepted": int(np.count_nonzero(batch.good[start:end])), "rejected": last - first, "errors": errors}
+def _together(posts: list[_Post]) -> Chunk:
+    if len(posts) == 1:
+        return posts[0].chunk
+    records = pa.concat_arrays([post.chunk.records for post in posts])
+    return Chunk(records, "http", np.concatenate([post.chunk.positions for post in posts]))
+
+
+def _receipt(batch: Parsed, late_records: Array, start: int, body: Chunk) -> Receipt:
+    """What became of the body whose records are the batch's from `start` on."""
+    end = start + len(body)
+    parsed = int(np.count_nonzero(batch.good[start:end]))
+    if not len(batch.rejected) and not len(late_records):
+        return Receipt(parsed, 0, [])
+    first, last = np.searchsorted(batch.rejected, [start, end]).tolist()
+    rejects = batch.rejects[first:last][:_ERRORS_SHOWN].select(["position", "reason"])
+    errors = [Reject(reject["position"], reject["reason"]) for reject in rejects.to_pylist()]
+    late = late_records[(late_records >= start) & (late_records < end)] - start
+    errors += [Reject(line, _TOO_LATE) for line in body.positions[late[:_ERRORS_SHOWN]].tolist()]
+    errors.sort(key=lambda error: error.line)
+    return Receipt(parsed - len(late), last - first, errors[:_ERRORS_SHOWN], too_late=len(late))

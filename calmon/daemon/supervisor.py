@@ -15,6 +15,8 @@ Work = Callable[[threading.Event, Callable[[str | None], None]], None]
 
 
 class Supervisor:
+    """Keeps threads running, and remembers the last problem of each thread and job."""
+
     def __init__(self) -> None:
         self.stop = threading.Event()
         self.failures: Counter[str] = Counter()
@@ -22,6 +24,7 @@ class Supervisor:
         self._threads: dict[str, threading.Thread] = {}
 
     def report(self, name: str, problem: str | None) -> None:
+        """Record a part's problem, or that it has none, and log a change."""
         if problem != self._problems.get(name):
             log.log(logging.ERROR if problem else logging.INFO, "%s: %s", name, problem or "working again")
         self._problems[name] = problem
@@ -53,9 +56,11 @@ class Supervisor:
         self._threads[name].start()
 
     def components(self) -> dict[str, str | None]:
+        """Each part, and what is wrong with it."""
         dead = {name: "its thread has died" for name, thread in list(self._threads.items()) if not thread.is_alive()}
         return {**self._problems, **dead}
 
     def join(self, seconds: float) -> None:
+        """Wait this long for each thread to end."""
         for thread in self._threads.values():
             thread.join(seconds)

@@ -1,7 +1,6 @@
 """The views that list what is on record: calibrators, data health and runbooks."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from calmon.alerts.rules.table import runbooks
 from calmon.dashboard.scope import Scope
@@ -13,11 +12,10 @@ from calmon.reports.ranges import range_reports
 from calmon.schemas.figures import LabelSourceRecord
 from calmon.schemas.responses import ListedCalibrator
 from calmon.schemas.runs import Run
+from calmon.schemas.status import Status
 
 # A table stays short enough to read through. The CLI lists every row.
 ROWS_SHOWN = 60
-# A label that is dated ahead of this machine's clock still serves as an example of an unmatched id.
-_DATED_AHEAD_SECONDS = 1e6
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class CalibratorsPage:
 class HealthPage:
     """What health.html shows."""
 
-    status: dict[str, Any]
+    status: Status
     outside: dict[str, int]
     """The labels outside the class list, counted by name."""
     sources: list[LabelSourceRecord]
@@ -66,8 +64,8 @@ def health_view(scope: Scope) -> HealthPage:
         )
         sources = [source for report in reports for source in report.label_sources()]
     ids = None
-    if status["labels"]["unmatched"]:
-        ids = monitor.history.unmatched(0, scope.now + _DATED_AHEAD_SECONDS)
+    if status.labels.unmatched:
+        ids = monitor.history.unmatched()
     return HealthPage(
         status=status,
         outside=monitor.history.counts(scope.name, OUTSIDE, scope.start, scope.end),

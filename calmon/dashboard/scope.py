@@ -59,7 +59,7 @@ class Scope:
     def of(cls, monitor: Monitor, now: float, query: Mapping[str, str], names: Sequence[str]) -> "Scope":
         """The scope that a URL's query asks for. `names` are the model versions, the default one first."""
         name = query.get("model") or next(iter(names), "")
-        span = monitor.history.span(name)
+        span = monitor.history.span(name, now)
         if name and not span and name not in names:
             raise NotFoundError(f"there is no model version {name!r}")
         start, end = _range_within(span or (hour_after(now), hour_after(now)), query)
@@ -119,7 +119,7 @@ class Scope:
     @cached_property
     def latest(self) -> bool:
         """Whether the range reaches the newest request."""
-        _, last = self.monitor.history.span(self.name) or (0, 0)
+        _, last = self.monitor.history.span(self.name, self.now) or (0, 0)
         return self.end >= last
 
     @cached_property

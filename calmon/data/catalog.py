@@ -16,9 +16,6 @@ from calmon.data.cube import Cube, Packed, Slice
 from calmon.errors import NotFoundError
 from calmon.schemas.artifact import Artifact
 
-OWN_VERSION = "calmon_v"
-"""How the versions that calmon names begin."""
-
 
 class Reference(Struct, dict=True):
     """The sums that good traffic gives under one calibrator. `size` is how many independent requests they rest on."""
@@ -28,10 +25,12 @@ class Reference(Struct, dict=True):
 
     @cached_property
     def cube(self) -> Cube:
+        """The sums, as one period."""
         return Cube.unpack(self.packed)
 
     @cached_property
     def overall(self) -> Estimate:
+        """The whole model's figures."""
         return Estimate(self.cube.overall[0])
 
     @property
@@ -42,11 +41,14 @@ class Reference(Struct, dict=True):
 
     @cached_property
     def by_slice(self) -> Callable[[tuple[Slice, ...]], Estimate]:
+        """The figures of some slices. Rules ask for the same few lists on every pass, so those are cached."""
         cube = self.cube
         return lru_cache(maxsize=8)(lambda slices: Estimate(cube.pick(slices)[0]))
 
 
 class Activation(Struct, frozen=True):
+    """One move of the pointer to the active calibrator."""
+
     version: str
     time: float
     kind: Literal["baseline", "promotion", "rollback"]
@@ -55,7 +57,7 @@ class Activation(Struct, frozen=True):
 
 
 class VersionState(Struct, frozen=True):
-    """The part of a model's record that changes."""
+    """The part of a model version's record that changes."""
 
     baseline: str
     activations: tuple[Activation, ...]
@@ -64,6 +66,8 @@ class VersionState(Struct, frozen=True):
     """The training mix of classes, if the baseline was given one."""
     tail_classes: int | None = None
     """`rebuild.tail_size` of the validation set."""
+    former_temperatures: dict[str, float | None] = {}
+    """What calmon issued before the baseline was replaced. Logs may still name those calibrators."""
 
 
 class CalibratorFilter(NamedTuple):
@@ -73,11 +77,14 @@ class CalibratorFilter(NamedTuple):
     others: bool = True
 
     def includes(self, name: str) -> bool:
+        """Whether traffic that logs this calibrator is selected."""
         return (name in self.names) != self.others
 
 
 @dataclass(frozen=True)
 class ModelVersion:
+    """A model version that has a baseline, with its calibrators and their references by name."""
+
     state: VersionState
     artifacts: dict[str, Artifact]
     references: dict[str, Reference]
@@ -89,24 +96,29 @@ class ModelVersion:
 
     @property
     def baseline(self) -> Artifact:
+        """The calibrator that the baseline was recorded under."""
         return self.artifacts[self.state.baseline]
 
     @property
     def active(self) -> Artifact:
+        """The calibrator that routers should use."""
         return self.artifacts[self.state.activations[-1].version]
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The classes, in the order of the logits."""
         return self.baseline.classes
 
     @property
     def binary(self) -> bool:
+        """Whether it has two classes, of which the second is the positive one."""
         return len(self.classes) == 2
 
     def artifact(self, version: str) -> Artifact:
+        """A calibrator by name. Raises `NotFoundError` with the names that exist."""
         if version not in self.artifacts:
             known = ", ".join(self.artifacts)
-            raise NotFoundError(f"{self.baseline.model_version} has no calibrator {version!r}; it has {known}")
+            raise NotFoundError(f"{self.name} has no calibrator {version!r}; it has {known}")
         return self.artifacts[version]
 
     def calibrator_for(self, logged: str) -> Artifact:
@@ -114,6 +126,7 @@ class ModelVersion:
         return self.artifacts.get(logged, self.baseline)
 
     def served_by(self, version: str) -> CalibratorFilter:
+        """The traffic that counts as a calibrator's, as `calibrator_for` assigns it."""
         if version == self.state.baseline:
             return CalibratorFilter(tuple(name for name in self.artifacts if name != version), others=True)
         return CalibratorFilter((version,), others=False)
@@ -135,25 +148,26 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Catalog:
-    """Never changed, only replaced, so a reader needs no lock."""
+    """The model versions that have a baseline. It is never changed, only replaced, so a reader needs no lock."""
 
     versions: Mapping[str, ModelVersion] = field(default_factory=dict)
     retired: frozenset[str] = frozenset()
 
     def model(self, name: str) -> ModelVersion:
+        """A model version by name. Raises `NotFoundError` if it has no baseline."""
         if name not in self.versions:
             raise NotFoundError(f"model version {name!r} has no baseline; record one with `calmon baseline`")
         return self.versions[name]
 
     def groups(self, rows: pa.Table) -> Iterator[Group]:
-        models, calibrators = categories(rows["model"]), categories(rows["calibrator"])
+        """Split requests by the calibrator that scored them."""
+        models = categories(rows["model_version"])
+        calibrators = categories(rows["calibrator"])
         pairs, pair_of_row = factorize(models.codes * len(calibrators.names) + calibrators.codes)
         found: dict[tuple[str, str] | None, list[int]] = {}
         for i, pair in enumerate(pairs.tolist()):
-            name, logged = (
-                models.names[pair // len(calibrators.names)],
-                calibrators.names[pair % len(calibrators.names)],
-            )
+            name = models.names[pair // len(calibrators.names)]
+            logged = calibrators.names[pair % len(calibrators.names)]
             model = self.versions.get(name)
             found.setdefault((name, model.calibrator_for(logged).calibrator_version) if model else None, []).append(i)
         for key, members in found.items():

@@ -1,4 +1,4 @@
-"""What rules and jobs may ask about the past. The store answers for the daemon, and a replay for a backtest."""
+"""What rules and jobs may ask about the past. The database answers for the daemon, and a replay for a backtest."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -29,10 +29,25 @@ class Arrivals(NamedTuple):
 
 
 class Unmatched(NamedTuple):
+    """How many of some labels wait for a request, with a few ids from each stream to compare."""
+
     labels: int
     unmatched: int
     label_ids: list[str]
     request_ids: list[str]
+
+
+class IdReuse(NamedTuple):
+    """Signs that an id does not name one request."""
+
+    sampled_requests: int
+    reused_ids: int
+    """Those of the sampled requests whose id an earlier request of their model version had."""
+    labels: int
+    labels_of_reused_ids: int
+    """Labels set aside because different requests have their id."""
+    labels_of_unclear_model: int
+    """Labels set aside because several models scored their id, and their class does not say which they are for."""
 
 
 class Gap(NamedTuple):
@@ -44,7 +59,7 @@ class Gap(NamedTuple):
 
 
 class History(Protocol):
-    """Times are hours, and a range excludes its end."""
+    """The past of every model version. Times are hours unless they are floats, and a range excludes its end."""
 
     def cube(
         self,
@@ -56,17 +71,23 @@ class History(Protocol):
     ) -> Cube:
         """Sums for `fields` between each pair of ascending `edges`. `flat` adds all the cells into one."""
 
-    def timeline(self, start: int, end: int) -> Timeline: ...
+    def timeline(self, start: int, end: int) -> Timeline:
+        """Requests and labels in each hour."""
 
-    def span(self, model: str | None = None) -> tuple[int, int] | None:
-        """The hours from the first request to the newest, not counting a few strays far outside the rest."""
+    def span(self, model: str | None, now: float) -> tuple[int, int] | None:
+        """The hours that traffic covers, as `span_of` gives them. None if there is no request."""
 
-    def arrivals(self, start: int, end: int) -> Arrivals: ...
+    def arrivals(self, start: int, end: int) -> Arrivals:
+        """What was received in each hour."""
 
-    def gaps(self) -> list[Gap]: ...
+    def gaps(self) -> list[Gap]:
+        """The latest losses of Kafka offsets."""
 
     def unmatched(self, since: float, before: float) -> Unmatched:
-        """Of the labels received after `since` and dated before `before`, in seconds."""
+        """Of the labels received after `since` and dated before `before`."""
+
+    def id_reuse(self, since: float) -> IdReuse:
+        """Of the records received after `since`."""
 
     def labelled(self, model: str, start: int, end: int, one_in: int = 1) -> pa.Table:
         """Requests joined to their labels, thinned by request to about one in `one_in`."""

@@ -1,6 +1,6 @@
-"""A parsed chunk, and its form in the inbox and between processes."""
+"""A parsed chunk of records, and its form in the inbox and between processes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import msgspec
@@ -12,33 +12,56 @@ from calmon.calibration.scores import Array
 
 @dataclass(frozen=True)
 class Parsed:
+    """The rows and the rejects of one chunk of one stream."""
+
     kind: str
     rows: pa.Table
     rejects: pa.Table
-    good: Array
-    """Which of the chunk's records are in `rows`."""
-    rejected: Array
-    """The index in the chunk of each reject."""
     empty: int = 0
-    request_ids: tuple[str, ...] = ()
-    """A few, to show beside labels that match nothing."""
+    """Records that were sound but said nothing."""
+    too_late: int = 0
+    """Requests that were taken out of `rows`, since their hours were purged."""
+    good: Array = field(default_factory=lambda: np.empty(0, bool))
+    """Which of the chunk's records the parser made rows of. It is not packed."""
+    rejected: Array = field(default_factory=lambda: np.empty(0, np.intp))
+    """The index in the chunk of each reject. It is not packed."""
 
     @cached_property
     def size(self) -> int:
         """Bytes in memory."""
         return self.rows.get_total_buffer_size() + self.rejects.get_total_buffer_size()
 
+    @property
+    def records(self) -> int:
+        """How many rows and rejects it holds."""
+        return len(self.rows) + len(self.rejects)
+
+    def without_late(self, late: Array) -> "Parsed":
+        """Count the rows that `late` marks as too late, and take them out."""
+        return replace(self, rows=self.rows.filter(~late), too_late=self.too_late + int(late.sum()))
+
+    def without_rejects(self) -> "Parsed":
+        """The rows alone."""
+        return replace(self, rejects=self.rejects[:0])
+
+    def halves(self) -> tuple["Parsed", "Parsed"]:
+        """Two batches that add up to this one. Each has a record, if this has two."""
+        rows = min(self.records // 2, len(self.rows))
+        rejects = self.records // 2 - rows
+        first = Parsed(self.kind, self.rows[:rows], self.rejects[:rejects], self.empty, self.too_late)
+        second = Parsed(self.kind, self.rows[rows:], self.rejects[rejects:])
+        return Parsed.unpack(first.pack()), Parsed.unpack(second.pack())  # copies, since a slice holds the whole
+
     def pack(self) -> bytes:
-        return msgspec.msgpack.encode(
-            (self.kind, _stream(self.rows), _stream(self.rejects), self.empty, self.request_ids)
-        )
+        """As bytes. The inbox stores these, so they are part of the database's format."""
+        return msgspec.msgpack.encode((self.kind, _stream(self.rows), _stream(self.rejects), self.empty, self.too_late))
 
     @classmethod
     def unpack(cls, packed: bytes) -> "Parsed":
-        """Which of the chunk's records each row came from is not kept."""
-        kind, *streams, empty, ids = msgspec.msgpack.decode(packed)
+        """Read what `pack` wrote."""
+        kind, *streams, empty, too_late = msgspec.msgpack.decode(packed)
         rows, rejects = (pa.ipc.open_stream(stream).read_all() for stream in streams)
-        return cls(kind, rows, rejects, np.empty(0, bool), np.empty(0, np.intp), empty, tuple(ids))
+        return cls(kind, rows, rejects, empty, too_late)
 
 
 def _stream(table: pa.Table) -> memoryview:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from calmon.backtest.backtest import Event, watch
+from calmon.backtest.events import Event, watch
 from calmon.client.router import Router
 from calmon.demo.simulator import MODEL, Simulator, simulated_records
 from calmon.jobs.baseline import baseline_of
@@ -66,7 +66,10 @@ def run_demo(monitor: Monitor, folder: Path, now: float) -> Iterator[Event]:
 
 def phases_of(monitor: Monitor) -> list[dict[str, Any]]:
     """The figures before the drift, during it, and after the swap."""
-    span, last = monitor.history.span(MODEL), monitor.catalog.model(MODEL).state.activations[-1]
+    span, last = (
+        monitor.history.span(MODEL, monitor.loop.evaluated_at),
+        monitor.catalog.model(MODEL).state.activations[-1],
+    )
     assert span
     edges = sorted(
         [span[0], span[0] + HEALTHY_HOURS, hour_of(last.time) if last.kind == "promotion" else span[1], span[1]]

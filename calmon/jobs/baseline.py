@@ -8,10 +8,9 @@ from calmon.calibration.rebuild import tail_size
 from calmon.calibration.sample import Sample
 from calmon.data.catalog import Reference
 from calmon.errors import CalmonError
-from calmon.monitor.aggregate import AggregateSettings
 from calmon.monitor.reference import reference_of
 from calmon.schemas.artifact import Artifact, Temperature
-from calmon.schemas.config import Config
+from calmon.schemas.config import AggregateSettings, Config
 
 
 def baseline_of(

@@ -59,7 +59,7 @@ class Refitter:
             # The alerts are read first, so that the data is no older than they are.
             snapshot = self._evaluator.snapshot(now)
             asking = asking_alerts(snapshot.alerts.values(), rules, name)
-            span = snapshot.history.span(name)
+            span = snapshot.history.span(name, now)
             stale = span is not None and span[1] < hour_after(now) - _STALE_HOURS
             if span and stale:
                 snapshot = self._evaluator.snapshot(span[1] * HOUR)

@@ -4,34 +4,30 @@ The database is the truth. A change and its notice commit together, and only the
 replaced. A crash in between leaves the old file, which the next start rewrites.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace as changed
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlencode
 
-import msgspec
 from msgspec.structs import replace
 
-from calmon.data.catalog import OWN_VERSION, Activation, Catalog, ModelVersion, Reference, VersionState
+from calmon.data.catalog import Activation, Catalog, ModelVersion, Reference, VersionState
 from calmon.disk import write_atomically
 from calmon.errors import CalmonError
-from calmon.monitor.aggregate import Aggregator
+from calmon.jobs.naming import issued_name, issued_temperatures
 from calmon.monitor.pipeline import Pipeline
-from calmon.monitor.queries import StoredHistory
 from calmon.schemas.alerts import Alert
 from calmon.schemas.artifact import Artifact, active_path, dump_artifact
-from calmon.schemas.times import iso
+from calmon.schemas.times import hour_of, iso
+from calmon.storage import calibrators
 from calmon.storage.database import Transaction
+from calmon.storage.history import StoredHistory
 
 Announce = Callable[[Transaction, Alert, float], None]
 
-
-def next_version(model: ModelVersion | None) -> str:
-    matches = [re.fullmatch(rf"{OWN_VERSION}(\d+)", name) for name in (model.artifacts if model else ())]
-    return f"{OWN_VERSION}{max((int(match[1]) for match in matches if match), default=0) + 1}"
+# Enough of a long class list to recognise it in a message.
+_CLASSES_SHOWN_CHARACTERS = 300
 
 
 def previous_version(model: ModelVersion) -> str | None:
@@ -42,181 +38,219 @@ def previous_version(model: ModelVersion) -> str | None:
     return stack[-2] if len(stack) > 1 else None
 
 
+def described(artifact: Artifact) -> str:
+    """A calibrator, as a notice names it."""
+    method = f"T = {artifact.temperature:.3g}" if artifact.temperature else artifact.method
+    return f"{artifact.calibrator_version} ({method})"
+
+
+def notice_of(rule: str, model: ModelVersion, version: str, summary: str, action: str, now: float) -> Alert:
+    """A notice about one of a model version's calibrators, with the coverage to expect under it."""
+    coverage = model.references[version].coverage
+    return Alert(
+        rule=rule,
+        model_version=model.name,
+        state="notice",
+        severity="notice",
+        since=iso(now),
+        summary=f"{summary} Expect coverage of about {coverage:.0%}.",
+        action=action,
+        dashboard_url=f"/calibrators?{urlencode({'model': model.name})}",
+        details={
+            "calibrator_version": version,
+            "temperature": model.artifacts[version].temperature,
+            "expected_coverage": coverage,
+        },
+    )
+
+
 class Change:
     """Edits to one model version, within one transaction."""
 
     def __init__(self, transaction: Transaction, pipeline: Pipeline, name: str, now: float, announce: Announce) -> None:
-        self.transaction, self._pipeline, self._name, self._now, self._announce = (
-            transaction,
-            pipeline,
-            name,
-            now,
-            announce,
-        )
+        self.transaction = transaction
+        self._pipeline = pipeline
+        self._name = name
+        self._now = now
+        self._announce = announce
         self._model = pipeline.catalog.versions.get(name)
-        self.history = StoredHistory(pipeline.database, transaction)
-        """It sees this transaction's own writes."""
+        self._restate_from: int | None = None
 
     @property
     def model(self) -> ModelVersion:
+        """The model version as edited so far. Raises `NotFoundError` if it has no baseline."""
         return self._model or Catalog().model(self._name)
 
     @property
-    def catalog(self) -> Catalog:
-        return changed(self._pipeline.catalog, versions={**self._pipeline.catalog.versions, self._name: self.model})
+    def history(self) -> StoredHistory:
+        """The past, as restated by the edits so far."""
+        self.apply()
+        return StoredHistory(self.transaction)
+
+    def apply(self) -> None:
+        """Store the model version's state, and restate the hours that the edits bear on."""
+        catalog = self._pipeline.catalog
+        catalog = changed(catalog, versions={**catalog.versions, self._name: self.model})
+        restate = None if self._restate_from is None else (self._name, self._restate_from)
+        self._pipeline.use_catalog(self.transaction, catalog, restate)
+        self._restate_from = None
 
     def baseline(self, artifact: Artifact, reference: Reference, start_over: bool = False) -> Artifact:
         """Make `artifact` the baseline. If it is already registered, only its reference changes."""
-        old = None if start_over else self._model
-        if old is None:
-            self.transaction.rows("DELETE FROM calibrators WHERE model = $1", self._name)
-        elif old.classes != artifact.classes:
-            raise CalmonError(
-                f"{self._name} already has the classes {','.join(old.classes)[:300]}; use --replace to start over"
-            )
-        same = [
-            a
-            for a in (old.artifacts.values() if old else ())
-            if (a.parameters, a.policy) == (artifact.parameters, artifact.policy)
-        ]
-        version = artifact.calibrator_version or (same[-1].calibrator_version if same else next_version(old))
-        if old and version in old.artifacts and old.artifacts[version] not in same:
-            raise CalmonError(
-                f"calibrator {version} exists with other parameters; give a new version, or --replace to start over"
-            )
-        # Recording a baseline must not undo a repair: it takes over only from another baseline.
-        promoted = old is not None and old.active is not old.baseline
-        if old and promoted and version not in old.artifacts:
-            raise CalmonError(
-                f"{old.active.calibrator_version} was promoted and is in service. Take the baseline from its traffic "
-                "with --from, or use --replace to drop it and start over"
-            )
-        state = old.state if old else VersionState(version, (Activation(version, self._now, "baseline"),))
+        old = self._model
+        if old is None or start_over:
+            self._start(artifact, reference, old)
+        else:
+            self._rebase(artifact, reference, old)
         facts = {name: artifact.evidence[name] for name in ("prior", "tail_classes") if name in artifact.evidence}
-        self._model = ModelVersion(
-            replace(state, baseline=version, **facts), old.artifacts if old else {}, old.references if old else {}
-        )
-        self._keep(
-            self._model.artifacts.get(version)
-            or replace(artifact, calibrator_version=version, created_at=iso(self._now)),
-            reference,
-        )
-        if not promoted and self.model.active.calibrator_version != version:
-            self._activate(Activation(version, self._now, "baseline", reason="A new baseline was recorded."))
+        self._set_state(replace(self.model.state, **facts))
         if old is None or old.baseline is not self.model.baseline:  # it stands in for each unknown logged version
-            self._pipeline.restate(self.transaction, Aggregator(self.catalog, self._pipeline.settings), self._name)
+            self._restate_from = 0
         return self.model.baseline
 
     def add(self, artifact: Artifact, reference: Reference) -> str:
-        """Register a calibrator under the next version, without making it active."""
+        """Register a calibrator under a new name, without making it active, and return the name."""
         if artifact.classes != self.model.classes:
             raise CalmonError(f"the calibrator's classes differ from those of {self._name}")
-        version = next_version(self.model)
-        self._keep(replace(artifact, calibrator_version=version, created_at=iso(self._now)), reference)
+        version = issued_name(artifact, self.model)
+        self._register(replace(artifact, calibrator_version=version), reference)
+        # After a restore, logs may already name it.
+        if version in StoredHistory(self.transaction).calibrators(self._name, 0, hour_of(self._now) + 1):
+            self._restate_from = 0
         return version
 
     def propose(self, version: str, reason: str) -> None:
-        self._notify(
-            "calibrator_proposed",
-            version,
-            f"{self._described(version)} is proposed. {reason}",
-            f"Review it, then run `calmon calibrators promote {version}`.",
-        )
+        """Tell people of a registered calibrator that they may want to promote."""
+        summary = f"{described(self.model.artifacts[version])} is proposed. {reason}"
+        action = f"Review it, then run `calmon calibrators promote {version}`."
+        notice = notice_of("calibrator_proposed", self.model, version, summary, action, self._now)
+        self._announce(self.transaction, notice, self._now)
 
     def promote(self, version: str, reason: str, automatic: bool = False) -> None:
+        """Make a registered calibrator the active one."""
         if self.model.artifact(version) is self.model.active:
             raise CalmonError(f"{version} is already active")
         self._activate(Activation(version, self._now, "promotion", automatic, reason))
 
     def roll_back(self, reason: str, automatic: bool = False) -> None:
+        """Return to the calibrator that was active before the last promotion."""
         if not (version := previous_version(self.model)):
             raise CalmonError(f"{self._name} has no earlier calibrator to return to")
         self._activate(Activation(version, self._now, "rollback", automatic, reason))
 
     def pin(self, pinned: bool) -> None:
-        self._stand(pinned=pinned)
+        """Hold the active calibrator in place, or let go of it."""
+        self._set_state(replace(self.model.state, pinned=pinned))
 
-    def _activate(self, step: Activation) -> None:
-        if self.model.state.pinned:
-            raise CalmonError(f"{self._name} is pinned to {self.model.active.calibrator_version}; unpin it first")
-        old = self.model.active.calibrator_version
-        self._stand(activations=(*self.model.state.activations, step))
-        rule = "calibrator_rolled_back" if step.kind == "rollback" else "calibrator_promoted"
-        summary = f"{self._described(step.version)} replaces {self._described(old)}. {step.reason}"
-        self._notify(
-            rule, step.version, summary, "None needed. `calmon calibrators rollback` undoes a promotion.", previous=old
-        )
+    def _start(self, artifact: Artifact, reference: Reference, old: ModelVersion | None) -> None:
+        """Begin with `artifact` alone. Logs may name what calmon issued before, so those temperatures are kept."""
+        former = issued_temperatures(old) if old else {}
+        version = artifact.calibrator_version or issued_name(artifact, old)
+        if former.get(version, artifact.temperature) != artifact.temperature:
+            raise CalmonError(f"calmon issued {version} with other parameters; give another version, or none")
+        calibrators.delete_all(self.transaction, self._name)
+        state = VersionState(version, (Activation(version, self._now, "baseline"),), former_temperatures=former)
+        self._model = ModelVersion(state, {}, {})
+        self._register(replace(artifact, calibrator_version=version), reference)
+        if old and (old.active.parameters, old.active.policy) != (artifact.parameters, artifact.policy):
+            self._announce_swap("calibrator_promoted", old.active, "The baseline was replaced.")
 
-    def _described(self, version: str) -> str:
-        artifact = self.model.artifacts[version]
-        return f"{version} ({f'T = {artifact.temperature:.3g}' if artifact.temperature else artifact.method})"
-
-    def _notify(self, rule: str, version: str, summary: str, action: str, **more: Any) -> None:
-        artifact, coverage = self.model.artifacts[version], self.model.references[version].coverage
-        notice = Alert(
-            rule=rule,
-            model_version=self._name,
-            state="notice",
-            severity="notice",
-            since=iso(self._now),
-            summary=f"{summary} Expect coverage of about {coverage:.0%}.",
-            action=action,
-            dashboard_url=f"/calibrators?{urlencode({'model': self._name})}",
-            details={"calibrator_version": version, "temperature": artifact.temperature, "expected_coverage": coverage}
-            | more,
-        )
-        self._announce(self.transaction, notice, self._now)
-
-    def _stand(self, **changes: Any) -> None:
-        self._model = changed(self.model, state=replace(self.model.state, **changes))
-
-    def _keep(self, artifact: Artifact, reference: Reference) -> None:
-        version, body = artifact.calibrator_version, msgspec.json.encode(reference).decode()
-        if version in self.model.artifacts:
-            self.transaction.rows(
-                "UPDATE calibrators SET reference = $3 WHERE model = $1 AND version = $2", self._name, version, body
+    def _rebase(self, artifact: Artifact, reference: Reference, old: ModelVersion) -> None:
+        """Take a new baseline among the existing calibrators. It must not undo a repair."""
+        if old.classes != artifact.classes:
+            classes = ",".join(old.classes)[:_CLASSES_SHOWN_CHARACTERS]
+            raise CalmonError(f"{self._name} already has the classes {classes}; use --replace to start over")
+        content = (artifact.parameters, artifact.policy)
+        same = [name for name, known in old.artifacts.items() if (known.parameters, known.policy) == content]
+        version = artifact.calibrator_version or (same[-1] if same else issued_name(artifact, old))
+        promoted = old.active is not old.baseline
+        if version in same:
+            calibrators.replace_reference(self.transaction, old.artifacts[version], reference)
+            self._model = changed(old, references={**old.references, version: reference})
+        elif version in old.artifacts or version in old.state.former_temperatures:
+            raise CalmonError(
+                f"calibrator {version} exists with other parameters; give a new version, or --replace to start over"
+            )
+        elif promoted:
+            raise CalmonError(
+                f"{old.active.calibrator_version} was promoted and is in service. Take the baseline from its traffic "
+                "with --from, or use --replace to drop it and start over"
             )
         else:
-            statement = "INSERT INTO calibrators (model, version, artifact, reference) VALUES ($1, $2, $3, $4)"
-            self.transaction.rows(statement, self._name, version, dump_artifact(artifact).decode(), body)
+            self._register(replace(artifact, calibrator_version=version), reference)
+        self._set_state(replace(self.model.state, baseline=version))
+        if not promoted and old.active.calibrator_version != version:
+            self._activate(Activation(version, self._now, "baseline", reason="A new baseline was recorded."))
+
+    def _activate(self, step: Activation) -> None:
+        state = self.model.state
+        old = self.model.active
+        if state.pinned:
+            raise CalmonError(f"{self._name} is pinned to {old.calibrator_version}; unpin it first")
+        self._set_state(replace(state, activations=(*state.activations, step)))
+        # Requests that log only scores count as served by what was active at their time, and some are dated ahead.
+        if self._restate_from is None:
+            self._restate_from = hour_of(self._now)
+        self._announce_swap(
+            "calibrator_rolled_back" if step.kind == "rollback" else "calibrator_promoted", old, step.reason
+        )
+
+    def _announce_swap(self, rule: str, old: Artifact, reason: str) -> None:
+        active = self.model.active
+        summary = f"{described(active)} replaces {described(old)}. {reason}"
+        action = "None needed. `calmon calibrators rollback` undoes a promotion."
+        notice = notice_of(rule, self.model, active.calibrator_version, summary, action, self._now)
+        notice.details["previous"] = old.calibrator_version
+        self._announce(self.transaction, notice, self._now)
+
+    def _set_state(self, state: VersionState) -> None:
+        self._model = changed(self.model, state=state)
+
+    def _register(self, artifact: Artifact, reference: Reference) -> None:
+        artifact = replace(artifact, created_at=iso(self._now))
+        calibrators.add(self.transaction, artifact, reference)
         model = self.model
+        version = artifact.calibrator_version
         self._model = ModelVersion(
             model.state, {**model.artifacts, version: artifact}, {**model.references, version: reference}
         )
 
 
 class Registry:
+    """Makes changes to the catalog, and publishes each model version's active calibrator."""
+
     def __init__(self, pipeline: Pipeline, folder: Path | None, announce: Announce) -> None:
-        """`folder` is the state folder to publish active calibrators in, if any."""
-        self._pipeline, self._folder, self._announce = pipeline, folder, announce
+        """`folder` is the state folder to publish in, if any."""
+        self._pipeline = pipeline
+        self._folder = folder
+        self._announce = announce
         self.published: dict[str, bytes] = {}
         """Each model version's active artifact, as it is served."""
 
     @contextmanager
     def change(self, name: str, now: float) -> Iterator[Change]:
-        pipeline = self._pipeline
-        with pipeline.database.write() as transaction:
-            change = Change(transaction, pipeline, name, now, self._announce)
+        """Edit one model version. All of the block commits and is then published, or none of it."""
+        with self._pipeline.database.write() as transaction:
+            change = Change(transaction, self._pipeline, name, now, self._announce)
             yield change
-            catalog = change.catalog
-            transaction.put("standings", {name: model.state for name, model in catalog.versions.items()})
-            transaction.callbacks[:0] = [lambda: setattr(pipeline, "catalog", catalog)]
+            change.apply()
             transaction.after_commit(self.publish)
 
     def retire(self, name: str, retired: bool) -> None:
-        pipeline = self._pipeline
-        with pipeline.database.write() as transaction:
-            names = pipeline.catalog.retired | {name} if retired else pipeline.catalog.retired - {name}
-            transaction.put("retired", names)
-            transaction.after_commit(lambda: setattr(pipeline, "catalog", changed(pipeline.catalog, retired=names)))
+        """Stop judging a model version, or start again."""
+        with self._pipeline.database.write() as transaction:
+            catalog = self._pipeline.catalog
+            names = catalog.retired | {name} if retired else catalog.retired - {name}
+            self._pipeline.use_catalog(transaction, changed(catalog, retired=names))
 
     def publish(self) -> None:
+        """Make what routers are served, and the files that they follow, equal to the catalog."""
         with self._pipeline.database.lock:
-            self.published = {
-                name: dump_artifact(model.active) for name, model in self._pipeline.catalog.versions.items()
-            }
-            for name, content in self.published.items() if self._folder else ():
-                assert self._folder
+            versions = self._pipeline.catalog.versions
+            self.published = {name: dump_artifact(model.active) for name, model in versions.items()}
+            if self._folder is None:
+                return
+            for name, content in self.published.items():
                 path = active_path(self._folder, name)
                 if not path.exists() or path.read_bytes() != content:
                     write_atomically(path, content)

@@ -1,49 +1,100 @@
-"""Deleting raw rows once they are old. Sums are kept for good."""
+"""Keeping the database level in size: merging sums, and purging what is old. Sums are kept for good.
+
+An hour is purged in two steps, so that senders wait only for the first:
+1. with the inbox paused, it is closed, unless an acknowledged request still waits to join it;
+2. its sums move to the archive and its rows go, in one transaction.
+A crash in between leaves a closed hour with its rows, which the next pass purges.
+"""
 
 from collections.abc import Collection
 
-from calmon.data.columns import SEGMENT
+import pyarrow as pa
+
+from calmon.data.columns import numbers
+from calmon.monitor.batching import hour_ranges
+from calmon.monitor.inbox import Inbox
 from calmon.monitor.pipeline import Pipeline
-from calmon.schemas.config import CLASS_FIELD
-from calmon.schemas.times import DAY, HOUR_MS, hour_after, hour_of
+from calmon.schemas.records import Counts
+from calmon.schemas.times import DAY
+from calmon.storage import intake, labels, names, outbox, purging, quarantine, sampled_ids, sums
+from calmon.storage.database import Database
+from calmon.storage.intake import Fates
+
+GRACE_DAYS = 7
+"""How long an old hour is kept after a request for it arrives, so that the rest of a backfill and its labels can
+follow. A shorter retention shortens it too."""
+# Scanning this many extra rows costs a query a few milliseconds.
+UNMERGED_ROWS = 100_000
+# These fit in the least memory that the config allows.
+_ROWS_MERGED_AT_ONCE = 500_000
+_HOURS_PURGED_AT_ONCE = 24
 
 
-def purge(pipeline: Pipeline, days: int, now: float, receivers: Collection[str] = ()) -> int:
-    """Delete the requests from over `days` before the newest one, with their labels, and return how many.
+def compact(database: Database, unmerged_rows: int = UNMERGED_ROWS) -> None:
+    """Drop the surplus of sampled ids, and once over `unmerged_rows` changes have piled up, merge the sums."""
+    with database.lock:
+        surplus = numbers(sampled_ids.surplus(database)["serial"])
+        if len(surplus):
+            with database.write() as transaction:
+                sampled_ids.remove(transaction, surplus)
+    if sums.unmerged_rows(database) > unmerged_rows:
+        with database.write() as transaction:
+            for start, end in hour_ranges(sums.piled_hours(transaction), _ROWS_MERGED_AT_ONCE, contiguous=True):
+                sums.merge(transaction, start, end)
+            intake.merge(transaction)
 
-    Outbox entries go too once they are that old, if their receiver is no longer among `receivers`.
-    """
-    if not (span := pipeline.history.span()):
+
+def expire(database: Database, days: int, now: float, receivers: Collection[str]) -> None:
+    """Delete what was received over `days` ago and led nowhere: rejects, waiting labels, and unsent messages."""
+    before = now - days * DAY
+    with database.write() as transaction:
+        quarantine.expire(transaction, before)
+        outbox.expire(transaction, before, receivers)
+        if expired := labels.expire_waiting(transaction, before):
+            intake.add(transaction, now, "feedback", Counts(), Fates(expired=expired))
+
+
+def purge(pipeline: Pipeline, inbox: Inbox, days: int, now: float) -> int:
+    """Delete the requests from over `days` before the newest one, with their labels, and return how many."""
+    span = pipeline.history.span(None, now)
+    if span is None:
         return 0
-    horizon, received = min(span[1], hour_after(now)) - 24 * days, int(now - days * DAY)
+    database = pipeline.database
+    limits = (span[1] - 24 * days, now - min(days, GRACE_DAYS) * DAY)
+    due = purging.due_hours(database, *limits)
+    purged = 0
+    for start in range(0, len(due), _HOURS_PURGED_AT_ONCE):
+        hours = due[start : start + _HOURS_PURGED_AT_ONCE]
+        # A request may come for one of them at any moment, so each step asks again which are due.
+        still_due = (hours[-1][1] + 1, limits[1])
+        with inbox.paused(), database.lock:
+            waiting = inbox.waiting_hours()
+            hours = [pair for pair in purging.due_hours(database, *still_due) if pair[1] not in waiting]
+            _close(pipeline, hours)
+        with database.lock:
+            purged += _delete(pipeline, sorted(set(hours) & set(purging.due_hours(database, *still_due))), now)
+    return purged
+
+
+def _close(pipeline: Pipeline, hours: list[tuple[str, int]]) -> None:
+    if hours:
+        with pipeline.database.write() as transaction:
+            purging.close(transaction, _table(hours))
+            transaction.after_commit(pipeline.load_purged)
+
+
+def _delete(pipeline: Pipeline, hours: list[tuple[str, int]], now: float) -> int:
+    if not hours:
+        return 0
     with pipeline.database.write() as transaction:
-        run, old = transaction.rows, horizon * HOUR_MS
-        run(f"INSERT INTO purged SELECT DISTINCT model, time // {HOUR_MS} FROM requests WHERE time < $1", old)
-        # A label stays while any version of the model still has its request.
-        gone = transaction.table(
-            "SELECT DISTINCT key FROM labels SEMI JOIN (SELECT key FROM requests WHERE time < $1) USING (key)", old
-        )
-        (deleted,) = run("DELETE FROM requests WHERE time < $1", old)[0]
-        if len(gone):
-            statement = """
-                DELETE FROM labels USING (
-                    FROM gone ANTI JOIN (SELECT key FROM requests SEMI JOIN gone USING (key)) USING (key)
-                ) orphans WHERE labels.key = orphans.key"""
-            transaction.run(statement, gone=gone)
-        if expired := run("DELETE FROM labels WHERE NOT matched AND received < $1", received)[0][0]:
-            run("INSERT INTO intake VALUES ($1, 'feedback', 0, 0, 0, 0, 0, 0, 0, $2)", hour_of(now), expired)
-        run("DELETE FROM quarantine WHERE received < $1", received)
-        run(
-            "DELETE FROM outbox WHERE time < $1 AND NOT list_contains($2::VARCHAR[], receiver)",
-            received,
-            list(receivers),
-        )
-        if deleted:  # values that no retained hour has make room for new ones
-            statement = f"""
-                DELETE FROM vocabulary WHERE field <> 'source' AND (field, value) NOT IN (
-                    SELECT DISTINCT if(field = '{CLASS_FIELD}', 'top', '{SEGMENT}' || field), value
-                    FROM sums WHERE hour >= $1
-                )"""
-            run(statement, horizon)
-            transaction.after_commit(pipeline.vocabulary.reload)
-    return deleted
+        purging.archive_sums(transaction, _table(hours))
+        requests, set_aside = purging.delete_rows(transaction, _table(hours))
+        if set_aside:
+            intake.add(transaction, now, "feedback", Counts(), Fates(expired_set_aside=set_aside))
+        names.forget_unused(transaction)
+        transaction.after_commit(pipeline.load_purged)
+    return requests
+
+
+def _table(hours: list[tuple[str, int]]) -> pa.Table:
+    return pa.table(list(zip(*hours, strict=True)), ["model_version", "hour"])

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from msgspec import Struct
 
 from calmon.calibration.cells import CELLS, MEASURES, cell_of
 from calmon.calibration.metrics import BINS, bin_of, brier_scores, log_losses
@@ -13,40 +12,28 @@ from calmon.calibration.sample import NO_VALUE, Categories
 from calmon.calibration.scores import Array
 from calmon.calibration.thresholds import GRID, step_of
 from calmon.data.catalog import Catalog, Group
-from calmon.data.columns import ABSENT, categories, factorize, numbers, segment_columns
+from calmon.data.columns import ABSENT, POOLED, categories, factorize, numbers, segment_columns
 from calmon.data.cube import MARGIN, OUTSIDE, OVERALL, SOURCE, STEP, TOP_LABEL, TRUTH
 from calmon.monitor.classes import canonical, class_of, fold
 from calmon.monitor.derive import decider_for, derived, least_margin
 from calmon.monitor.scoring import served_probabilities
-from calmon.schemas.artifact import Policy
-from calmon.schemas.config import CLASS_FIELD, GROUP_FIELD, Config
+from calmon.schemas.config import CLASS_FIELD, GROUP_FIELD, AggregateSettings
 from calmon.schemas.records import AUTO_ROUTE
 from calmon.schemas.times import HOUR_MS
 
-POOLED = "(other)"
 SUMS = pa.schema(
     {"hour": pa.int64()}
-    | dict.fromkeys(("model", "calibrator", "field", "value"), pa.string())
+    | dict.fromkeys(("model_version", "calibrator", "field", "value"), pa.string())
     | {"cell": pa.int8()}
     | dict.fromkeys(MEASURES, pa.float64())
 )
 _STEP_NAMES, _BIN_NAMES = [str(i) for i in range(len(GRID))], [str(i) for i in range(BINS)]
 
 
-class AggregateSettings(Struct, frozen=True):
-    """The settings that stored sums depend on. When they change, the sums are restated."""
-
-    exclude_sources: list[str] = []
-    class_groups: dict[str, list[str]] = {}
-    policy: Policy = Policy()
-
-    @classmethod
-    def of(cls, config: Config) -> "AggregateSettings":
-        return cls(config.labels.exclude_sources, config.class_groups, config.policy)
-
-    def counted(self, sources: Categories) -> Array:
-        excluded = set(map(fold, self.exclude_sources))
-        return np.array([fold(name) not in excluded for name in sources.names], bool)[sources.codes]
+def counted(sources: Categories, settings: AggregateSettings) -> Array:
+    """Which labels are from a source that the config does not exclude."""
+    excluded = set(map(fold, settings.exclude_sources))
+    return np.array([fold(name) not in excluded for name in sources.names], bool)[sources.codes]
 
 
 @dataclass(frozen=True)
@@ -92,7 +79,7 @@ class _Part:
         self.classes = group.model.classes if group.model else ()
         self.top = canonical(categories(self.rows["top"]), self.classes)
         self.confidence, self.cell = numbers(self.rows["confidence"]), cells_of(group)
-        models, calibrators = categories(self.rows["model"]), categories(self.rows["calibrator"])
+        models, calibrators = categories(self.rows["model_version"]), categories(self.rows["calibrator"])
         first, shape = hours.min(), (int(np.ptp(hours)) + 1, len(models.names), len(calibrators.names))
         keys, self.base = factorize(np.ravel_multi_index((hours - first, models.codes, calibrators.codes), shape))
         hour, model, calibrator = np.unravel_index(keys, shape)
@@ -109,8 +96,8 @@ class _Part:
         measures = {
             "requests": ones,
             "confidence": self.confidence,
-            "margins": known * ones,
-            "margin": known_margins,
+            "margin_count": known * ones,
+            "margin_sum": known_margins,
         }
         yield from self._by_segment(measures | {"covered": self._covered(margin) * ones})
         yield self._sum(STEP, Categories(step_of(self.confidence), _STEP_NAMES), {"requests": ones})
@@ -121,21 +108,21 @@ class _Part:
         truth = class_of(label, self.classes)
         correct = self._correct(label, truth)
         named = np.array([name not in (ABSENT, POOLED) for name in self.top.names])[self.top.codes]
-        counted = named & self.settings.counted(sources)
+        counts = named & counted(sources, self.settings)
 
         def judged(rows: Array) -> dict[str, Array]:
             return {"labels": rows * 1.0, "correct": rows * correct * 1.0, "label_confidence": rows * self.confidence}
 
-        measures = judged(counted) | {"matched": np.ones(len(truth))}
+        measures = judged(counts) | {"matched": np.ones(len(truth))}
         if self.group.model and self.group.artifact:
             probabilities, exact = served_probabilities(self.rows, self.group.model, self.group.artifact)
-            scored = (counted & exact & (truth >= 0)) * 1.0
+            scored = (counts & exact & (truth >= 0)) * 1.0
             measures["nll"], measures["brier"] = (scored * f(probabilities, truth) for f in (log_losses, brier_scores))
             measures["scored"] = scored
-            yield self._truth(probabilities, truth, counted & (truth >= 0))
-            yield self._sum(OUTSIDE, label, {"labels": (counted & (truth < 0)) * 1.0}, cell=0)
+            yield self._truth(probabilities, truth, counts & (truth >= 0))
+            yield self._sum(OUTSIDE, label, {"labels": (counts & (truth < 0)) * 1.0}, cell=0)
         yield from self._by_segment(measures)
-        yield self._sum(STEP, Categories(step_of(self.confidence), _STEP_NAMES), judged(counted))
+        yield self._sum(STEP, Categories(step_of(self.confidence), _STEP_NAMES), judged(counts))
         yield self._sum(
             SOURCE,
             sources.renamed(name or NO_VALUE for name in sources.names),
@@ -171,11 +158,11 @@ class _Part:
                 cell = cell_of(numbers(self.rows["decision"]), self.confidence)
                 yield self._sum(TOP_LABEL + field, values, measures, cell, skip_absent=field != OVERALL)
 
-    def _truth(self, probabilities: Array, truth: Array, counted: Array) -> pa.Table:
+    def _truth(self, probabilities: Array, truth: Array, counts: Array) -> pa.Table:
         strata, stratum = factorize(self.base * CELLS + self.cell)
         order = np.argsort(stratum, kind="stable")
         starts = np.searchsorted(stratum[order], np.arange(len(strata)))
-        weights = (counted * (1.0 if self.weights is None else self.weights))[order, None]
+        weights = (counts * (1.0 if self.weights is None else self.weights))[order, None]
         probabilities, happened = probabilities[order], truth[order, None] == np.arange(len(self.classes))
         parts = {"labels": happened, "label_confidence": probabilities, "brier": (happened - probabilities) ** 2}
         sums = {name: np.add.reduceat(part * weights, starts).ravel() for name, part in parts.items()}

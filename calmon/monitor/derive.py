@@ -1,4 +1,4 @@
-"""Filling in what a request's record left out. What it logged is never changed."""
+"""Filling in what a request's record left out. What it logged is never changed, and what is derived is never stored."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,6 @@ from calmon.data.columns import (
     ABSENT,
     categories,
     lengths_of,
-    lists,
     matrix_column,
     names_column,
     nullable,
@@ -23,13 +22,10 @@ from calmon.data.columns import (
     present,
     replaced,
     segment_columns,
-    stacked,
     whole,
 )
 from calmon.monitor.classes import REST, aligned, canonical, class_of
 from calmon.schemas.artifact import Artifact, Policy
-
-LOGIT_DIGITS = 4
 
 
 def derived(rows: pa.Table, catalog: Catalog, policy: Policy) -> Iterator[Group]:
@@ -38,18 +34,12 @@ def derived(rows: pa.Table, catalog: Catalog, policy: Policy) -> Iterator[Group]
         yield group._replace(rows=_complete(group.rows, group.artifact, policy))
 
 
-def for_storage(rows: pa.Table, catalog: Catalog, policy: Policy) -> pa.Table:
-    """Complete, compact rows. Those of a model with no baseline stay as logged, to be derived once it has one."""
-    groups = catalog.groups(_with_calibrators(rows, catalog))
-    return stacked([_compact(_complete(g.rows, g.artifact, policy)) if g.artifact else g.rows for g in groups])
-
-
 def _with_calibrators(rows: pa.Table, catalog: Catalog) -> pa.Table:
     """A record with only raw scores is taken to be served by the calibrator that was active at its time."""
     if not rows["calibrator"].null_count or not rows["confidence"].null_count:
         return rows
     blank = ~present(rows["calibrator"]) & ~present(rows["confidence"])
-    models, (codes, names) = categories(rows["model"]), categories(rows["calibrator"])
+    models, (codes, names) = categories(rows["model_version"]), categories(rows["calibrator"])
     for code, name in enumerate(models.names):
         if model := catalog.versions.get(name):
             mine = blank & (models.codes == code)
@@ -137,16 +127,3 @@ def _distributions(
             )
             probabilities *= np.array([name != REST for name in flat.names])[names.codes]
         yield index, probabilities, logged, names
-
-
-def _compact(rows: pa.Table) -> pa.Table:
-    """Round the logits, which then compress well, and drop the runner-up where they hold it."""
-    logits = whole(rows["logits"])
-    if logits.null_count == len(rows):
-        return rows
-    scored = present(logits)
-    rounded = lists(numbers(logits.flatten()).round(LOGIT_DIGITS), lengths_of(logits), scored)
-    if scored.all():
-        blanks = {name: pa.nulls(len(rows), rows[name].type) for name in ("second", "second_confidence")}
-        return replaced(rows, logits=rounded, **blanks)
-    return replaced(rows, logits=rounded)

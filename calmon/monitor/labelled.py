@@ -13,7 +13,7 @@ from calmon.calibration.scores import LOG_ZERO, Array, ratio
 from calmon.data.columns import SEGMENT, categories, numbers, segment_columns, stacked, whole
 from calmon.data.cube import OVERALL
 from calmon.data.history import History
-from calmon.monitor.aggregate import Aggregator, cells_of
+from calmon.monitor.aggregate import Aggregator, cells_of, counted
 from calmon.monitor.classes import class_of
 from calmon.monitor.derive import derived
 from calmon.monitor.scoring import raw_logits
@@ -48,7 +48,7 @@ def labelled_window(history: History, aggregator: Aggregator, name: str, edges: 
     most = max(MOST_LOGITS // len(model.classes), _FEWEST_ROWS)
     thinning = [int(count // most) + 1 for count in labels]
     rows = stacked([history.labelled(name, edges[i], edges[i + 1], thinning[i]) for i in range(periods)])
-    rows = rows.filter(aggregator.settings.counted(categories(rows["source"])))
+    rows = rows.filter(counted(categories(rows["source"]), aggregator.settings))
     columns = ["time", "key", *(column for column in rows.column_names if column.startswith(SEGMENT))]
     kept, truths, weights = [rows.slice(0, 0).select(columns)], [np.empty(0, np.intp)], [np.empty(0)]
     logits, extremes = ([np.empty((0, len(model.classes)), np.float32)] for _ in range(2))
@@ -56,10 +56,10 @@ def labelled_window(history: History, aggregator: Aggregator, name: str, edges: 
     for group in derived(rows, aggregator.catalog, aggregator.settings.policy) if len(rows) else ():
         assert group.artifact
         truth = class_of(categories(group.rows["label"]), model.classes)
-        usable, likely = raw_logits(group.rows, model, group.artifact, truth)
+        usable, likely = raw_logits(group.rows, model, truth)
         hidden = group.rows["logits"].null_count or (numbers(whole(group.rows["logits"]).flatten()) == LOG_ZERO).any()
         logits.append(likely)
-        extremes.append(raw_logits(group.rows, model, group.artifact, truth, EXTREME)[1] if hidden else likely)
+        extremes.append(raw_logits(group.rows, model, truth, EXTREME)[1] if hidden else likely)
         period = np.searchsorted(edges, numbers(group.rows["time"]) // HOUR_MS, "right") - 1
         stratum = (period * CELLS + cells_of(group))[usable]
         served = model.served_by(group.artifact.calibrator_version)

@@ -1,209 +1,203 @@
-"""The store: parsed batches go in, and rows and sums change together in one transaction."""
+"""The pipeline: parsed batches go in, and rows and sums change together in one transaction."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
-from calmon.data.catalog import Catalog, ModelVersion, Reference, VersionState
-from calmon.data.columns import SEGMENT, categories, lengths_of, numbers, present, replaced, stacked
+from calmon.calibration.scores import Array
+from calmon.data.catalog import Catalog
+from calmon.data.columns import SEGMENT, lengths_of, numbers, present, replaced, stacked
 from calmon.data.parsed import Parsed
-from calmon.monitor import quarantine
-from calmon.monitor.aggregate import AggregateSettings, Aggregator
-from calmon.monitor.batching import BATCH_BYTES, HOUR_SIZES, hour_ranges
-from calmon.monitor.derive import for_storage
-from calmon.monitor.join import Join, as_requests
-from calmon.monitor.queries import SUMMED, StoredHistory
+from calmon.monitor.aggregate import Aggregator
+from calmon.monitor.join_labels import join_labels, match_all_again
+from calmon.monitor.join_requests import add_requests
+from calmon.monitor.models import Models
+from calmon.monitor.sum_updates import SumUpdates
 from calmon.monitor.vocabulary import Vocabulary
-from calmon.schemas.artifact import load_artifact
-from calmon.schemas.records import STREAMS, Counts
-from calmon.schemas.times import HOUR_MS, hour_of
+from calmon.schemas.config import AggregateSettings
+from calmon.schemas.records import Counts
+from calmon.schemas.times import HOUR_MS
+from calmon.storage import calibrators, intake, purging, quarantine, requests
 from calmon.storage.database import Database, Transaction
-from calmon.storage.session import identifier
-
-_UNMERGED_ROWS = 100_000
+from calmon.storage.history import StoredHistory
+from calmon.storage.intake import Fates
+from calmon.storage.settings import SETTINGS
 
 
 class Pipeline:
-    def __init__(self, database: Database, keeps_sums: bool = True) -> None:
-        """A backtest turns `keeps_sums` off, since it adds up the rows itself as they would have arrived."""
-        self._keeps_sums = keeps_sums
+    """Stores records, and keeps what is derived from them in step with the catalog and the settings."""
+
+    def __init__(self, database: Database, quarantine_mb: int, sum_updates: type[SumUpdates] = SumUpdates) -> None:
         self.database = database
-        self.history = StoredHistory(self.database)
-        self.vocabulary = Vocabulary(self.database)
+        self.history = StoredHistory(database)
+        self.vocabulary = Vocabulary(database)
         self.version = 0
         """Goes up whenever the sums change."""
-        self.in_daemon = False
-        self._stamp_lock, self._last_stamp = threading.Lock(), 0
+        self._quarantine_bytes = quarantine_mb * 1_000_000
+        self._sum_updates = sum_updates
+        self._stamp_lock = threading.Lock()
+        self._last_stamp = 0
         self.load()
 
     def load(self) -> None:
         """Read all that is kept in memory."""
-        self.settings = self.database.get("tally_settings", AggregateSettings, AggregateSettings())
-        self.catalog = self._stored_catalog()
-        self.database.make_room(self.database.get("widest", int, 0))
-        self.vocabulary.reload()
-        self._columns = {row[0].lower(): row[0] for row in self.database.rows("DESCRIBE requests")}
+        with self.database.lock:
+            self.settings = SETTINGS.read(self.database)
+            self.catalog = calibrators.read_catalog(self.database)
+            self._segment_columns = set(requests.segment_columns(self.database))
+            self.load_purged()
+
+    def load_purged(self) -> None:
+        """Read the part of what is kept in memory that a purge changes."""
+        self.vocabulary.load()
+        self._models = Models.of(self.catalog, self.vocabulary.seen_classes, self.settings.models)
+        self._newest_closed_hour = purging.newest_closed_hour(self.database)
+        self._sums_changed()
 
     @property
     def aggregator(self) -> Aggregator:
+        """What turns rows into sums, under the current catalog and settings."""
         return Aggregator(self.catalog, self.settings)
 
-    @property
-    def backfilled_at(self) -> float:
-        """When a daemon was last sent requests from over a day ago."""
-        return self.database.get("backfilled_at", float, 0.0)
+    def late_rows(self, batch: Parsed) -> Array:
+        """Which of a batch's rows are requests that their purged hour could not tell from repeats."""
+        late = np.zeros(len(batch.rows), bool)
+        if batch.kind == "inference":
+            old = np.flatnonzero(numbers(batch.rows["time"]) // HOUR_MS <= self._newest_closed_hour)
+            if len(old):
+                candidates = replaced(batch.rows.select(["key", "time", "model_version"]).take(old), row=old)
+                late[numbers(purging.too_late(self.database, candidates)["row"])] = True
+        return late
 
-    def apply(
-        self,
-        batches: Sequence[Parsed],
-        now: float,
-        extra_writes: Callable[[Transaction], object] | None = None,
-        replayed: bool = False,
-    ) -> dict[str, Counts]:
-        """Join and store `batches`. `extra_writes` adds its own writes to the same transaction.
-
-        Records `replayed` from the quarantine were counted as rejected once, and are not counted so again.
-        """
-        counts: dict[str, Counts] = {}
-        self.add_columns(name for batch in batches for name in batch.rows.column_names if name.startswith(SEGMENT))
-        with self.database.write() as transaction:
-            if extra_writes:
-                extra_writes(transaction)
-            join = Join(transaction, self.aggregator, now, self._keeps_sums, self.database.width)
-            for stream in STREAMS:
-                if mine := [batch for batch in batches if batch.kind == stream]:
-                    rows, rejects = stacked([batch.rows for batch in mine]), stacked([batch.rejects for batch in mine])
-                    quarantine.set_aside(transaction, stream, rejects, now)
-                    counts[stream] = Counts(rejected=len(rejects), empty=sum(batch.empty for batch in mine))
-                    if len(rows):
-                        add = self._add_requests if stream == "inference" else self._add_labels
-                        counts[stream] += add(transaction, join, rows.combine_chunks())
-            if join.sums:
-                transaction.append("sums", pa.concat_tables(join.sums))
-            intake = [
-                {"hour": hour_of(now), "stream": stream, "matched": 0, "delay_seconds": 0.0}
-                | msgspec.structs.asdict(count)
-                | ({"rejected": 0} if replayed else {})
-                for stream, count in counts.items()
-            ]
-            for row in intake[:1]:
-                row.update(matched=join.matched, delay_seconds=float(join.delay_seconds))
-            transaction.append("intake", pa.Table.from_pylist(intake))
-            if ids := next((batch.request_ids for batch in batches if batch.request_ids), None):
-                transaction.put("request_ids", ids)
-            transaction.after_commit(self._changed)
-        return counts
-
-    def stamped(self, labels: pa.Table, now: float) -> pa.Table:
-        """Labels with no time of their own get their arrival's, a microsecond apart so that their order holds."""
-        if not labels["label_time"].null_count:
-            return labels
-        untimed = ~present(labels["label_time"])
+    def stamped(self, batch: Parsed, now: float) -> Parsed:
+        """Give labels with no time of their own their arrival's, a microsecond apart so that their order holds."""
+        if batch.kind != "feedback" or not batch.rows["label_time"].null_count:
+            return batch
+        undated = ~present(batch.rows["label_time"])
         with self._stamp_lock:
             first = max(int(now * 1e6), self._last_stamp)
-            self._last_stamp = first + int(untimed.sum())
-        times = np.where(untimed, first + untimed.cumsum(), numbers(labels["label_time"].fill_null(0)))
-        return replaced(labels, label_time=pa.array(times))
+            self._last_stamp = first + int(undated.sum())
+        times = np.where(undated, first + undated.cumsum(), numbers(batch.rows["label_time"].fill_null(0)))
+        return replace(batch, rows=replaced(batch.rows, label_time=times))
 
-    def add_columns(self, names: Iterable[str]) -> None:
+    def apply(
+        self, batches: Sequence[Parsed], now: float, extra_writes: Callable[[Transaction], object] | None = None
+    ) -> dict[str, Counts]:
+        """Join and store `batches`, and count them by stream. `extra_writes` commit in the same transaction."""
         with self.database.lock:
-            for name in sorted(set(names) - set(self._columns.values())):
-                with self.database.write() as transaction:
-                    if old := self._columns.get(name.lower()):  # DuckDB's column names ignore letter case
-                        transaction.run(f"ALTER TABLE requests RENAME {identifier(old)} TO {identifier(name)}")
-                    else:
-                        transaction.run(f"ALTER TABLE requests ADD COLUMN {identifier(name)} VARCHAR")
-                self._columns[name.lower()] = name
+            streams = {kind: self._admitted(batches, kind, now) for kind in dict.fromkeys(b.kind for b in batches)}
+            self._add_segment_columns(name for batch in streams.values() for name in batch.rows.column_names)
+            with self.database.write() as transaction:
+                if extra_writes:
+                    extra_writes(transaction)
+                counts, fates = self._join(transaction, streams, now)
+                for kind, batch in streams.items():
+                    counts[kind] += Counts(rejected=len(batch.rejects), too_late=batch.too_late, empty=batch.empty)
+                    evicted = self._set_aside(transaction, batch, now)
+                    intake.add(transaction, now, kind, counts[kind], fates._replace(evicted=evicted))
+                    fates = Fates()  # they belong to the transaction, and are counted once
+                transaction.after_commit(self._sums_changed)
+        return counts
 
     def use_settings(self, settings: AggregateSettings) -> None:
-        if settings != self.settings:
+        """Put the settings that the sums depend on in force, and restate the stored hours if they changed."""
+        with self.database.lock:
+            if settings == self.settings:
+                return
             with self.database.write() as transaction:
-                transaction.put("tally_settings", settings)
-                self.restate(transaction, Aggregator(self.catalog, settings))
-                transaction.after_commit(lambda: setattr(self, "settings", settings))
+                SETTINGS.write(transaction, settings)
+                self._derive_again(transaction, self.catalog, settings).restate(None)
 
-    def restate(self, transaction: Transaction, aggregator: Aggregator, model: str | None = None) -> None:
-        """Work out the sums again from the raw rows, for the hours that still have them."""
-        mine = "($1::VARCHAR IS NULL OR model = $1)"
-        transaction.run(f"DELETE FROM sums WHERE {mine} AND (model, hour) NOT IN (FROM purged)", model)
-        hours = transaction.rows(f"SELECT {HOUR_SIZES} FROM requests WHERE {mine} GROUP BY 1 ORDER BY 1", model)
-        for start, end in hour_ranges(hours, BATCH_BYTES // 8):
-            query = f"FROM requests WHERE {mine} AND time >= $2 AND time < $3"
-            rows = as_requests(transaction.table(query, model, start * HOUR_MS, end * HOUR_MS))
-            sums = [aggregator.requests(rows), aggregator.labels(Join(transaction, aggregator, 0).labelled(rows))]
-            transaction.append("sums", pa.concat_tables(sums))
-        transaction.after_commit(self._changed)
+    def use_catalog(self, transaction: Transaction, catalog: Catalog, restate: tuple[str, int] | None = None) -> None:
+        """Put a catalog in force once `transaction` commits. `restate` is a model version and its first stale hour."""
+        calibrators.write_states(transaction, catalog)
+        updates = self._derive_again(transaction, catalog, self.settings)
+        if restate:
+            updates.restate(*restate)
 
-    def compact(self, threshold: int = _UNMERGED_ROWS) -> None:
-        """Once enough changes have piled up, merge the rows of the hours that have many."""
-        if self.database.rows("SELECT count(*) FROM sums WHERE NOT merged")[0][0] <= threshold:
-            return
-        with self.database.write() as transaction:
-            piled = """
-                SELECT hour, count(*) FROM sums GROUP BY hour
-                HAVING count(*) FILTER (NOT merged) > count(*) / 4 ORDER BY hour"""
-            hours = transaction.rows(piled)
-            for start, end in hour_ranges(hours, 500_000, contiguous=True):
-                keys = "hour, model, calibrator, field, value, cell"
-                query = f"SELECT {keys}, {SUMMED}, true AS merged FROM sums WHERE hour >= $1 AND hour < $2 GROUP BY ALL"
-                merged = transaction.table(f"{query} ORDER BY field, hour", start, end)
-                transaction.run("DELETE FROM sums WHERE hour >= $1 AND hour < $2", start, end)
-                transaction.append("sums", merged)
-            totals = transaction.table(
-                "SELECT hour, stream, sum(COLUMNS(* EXCLUDE (hour, stream)))::DOUBLE FROM intake GROUP BY ALL"
-            )
-            transaction.run("DELETE FROM intake")
-            transaction.append("intake", totals)
+    def _derive_again(self, transaction: Transaction, catalog: Catalog, settings: AggregateSettings) -> SumUpdates:
+        """Match the labels again if the models change, and have memory follow the transaction."""
+        updates = self._sum_updates(transaction, Aggregator(catalog, settings), self.database.widest)
+        models = Models.of(catalog, self.vocabulary.seen_classes, settings.models)
+        if models.joins_differ_from(self._models):
+            match_all_again(transaction, models, updates)
+            updates.store()
 
-    def _add_requests(self, transaction: Transaction, join: Join, rows: pa.Table) -> Counts:
-        sent, rows = len(rows), self._still_open(transaction, rows)
-        if not len(rows):
-            return Counts(too_late=sent)
-        if self.in_daemon and numbers(rows["time"]).min() < (hour_of(join.now) - 24) * HOUR_MS:
-            transaction.put("backfilled_at", join.now)
-        if self.database.make_room(width := int(lengths_of(rows["logits"]).max())):
-            transaction.put("widest", width)
+        def follow() -> None:
+            self.catalog = catalog
+            self.settings = settings
+            self._models = models
+            self._sums_changed()
+
+        transaction.after_commit(follow)
+        return updates
+
+    def _admitted(self, batches: Sequence[Parsed], kind: str, now: float) -> Parsed:
+        """One stream's batches as one, with its labels stamped and its late requests taken out."""
+        mine = [self.stamped(batch, now) for batch in batches if batch.kind == kind]
+        merged = Parsed(
+            kind,
+            stacked([batch.rows for batch in mine]).combine_chunks(),
+            stacked([batch.rejects for batch in mine]),
+            sum(batch.empty for batch in mine),
+            sum(batch.too_late for batch in mine),
+        )
+        late = self.late_rows(merged)
+        return merged.without_late(late) if late.any() else merged
+
+    def _join(
+        self, transaction: Transaction, streams: dict[str, Parsed], now: float
+    ) -> tuple[dict[str, Counts], Fates]:
+        """Store the requests, then match the labels that they or the new labels bear on."""
+        counts = {kind: Counts() for kind in streams}
+        rows = {kind: batch.rows for kind, batch in streams.items() if len(batch.rows)}
+        widest = int(lengths_of(rows["inference"]["logits"]).max()) if "inference" in rows else 0
+        self.database.make_room(transaction, widest)
+        updates = self._sum_updates(transaction, self.aggregator, max(widest, self.database.widest))
+        models = self._models
+        keys = np.empty(0, np.uint64)
+        if "inference" in rows:
+            requested = self._pooled_requests(transaction, rows["inference"])
+            seen = self.vocabulary.note_classes(transaction, requested, self.catalog)
+            if seen != self.vocabulary.seen_classes:
+                models = Models.of(self.catalog, seen, self.settings.models)
+                transaction.after_commit(lambda: setattr(self, "_models", models))
+            counts["inference"], keys = add_requests(transaction, requested, now, updates)
+        labels = rows.get("feedback")
+        if labels is not None:
+            labels = self.vocabulary.pooled(transaction, labels, "source", self.settings.exclude_sources)
+        joined = join_labels(transaction, labels, keys, models, now, updates)
+        if labels is not None:
+            counts["feedback"] = Counts(stored=joined.stored, repeated=len(labels) - joined.stored)
+        if models.joins_differ_from(self._models):
+            match_all_again(transaction, models, updates)
+        updates.store()
+        return counts, joined.fates
+
+    def _pooled_requests(self, transaction: Transaction, rows: pa.Table) -> pa.Table:
         classes = {name for model in self.catalog.versions.values() for name in model.classes}
         rows = self.vocabulary.pooled(transaction, rows, "top", classes)
         for name in rows.column_names:
             if name.startswith(SEGMENT):
                 rows = self.vocabulary.pooled(transaction, rows, name)
-        return Counts(too_late=sent - len(rows)) + join.add_requests(
-            for_storage(rows, self.catalog, self.settings.policy)
-        )
-
-    def _add_labels(self, transaction: Transaction, join: Join, rows: pa.Table) -> Counts:
-        rows = self.vocabulary.pooled(
-            transaction, self.stamped(rows, join.now), "source", self.settings.exclude_sources
-        )
-        return join.add_labels(rows)
-
-    def _still_open(self, transaction: Transaction, rows: pa.Table) -> pa.Table:
-        """Without its raw rows, an hour cannot tell a new request from a repeat."""
-        hours = numbers(rows["time"]) // HOUR_MS
-        if purged := transaction.rows(
-            "SELECT model, list(hour) FROM purged WHERE hour >= $1 GROUP BY model", int(hours.min())
-        ):
-            models, late = categories(rows["model"]), np.zeros(len(rows), bool)
-            for model, gone in purged:
-                late |= np.array([name == model for name in models.names])[models.codes] & np.isin(hours, gone)
-            return rows.filter(~late)
         return rows
 
-    def _changed(self) -> None:
-        self.version += 1
+    def _set_aside(self, transaction: Transaction, batch: Parsed, now: float) -> int:
+        """Put a batch's rejects in the quarantine, and return how many old ones that pushed out."""
+        if not len(batch.rejects):
+            return 0
+        quarantine.add(transaction, batch.kind, batch.rejects, now)
+        return quarantine.trim(transaction, self._quarantine_bytes)
 
-    def _stored_catalog(self) -> Catalog:
-        stored = self.database.rows("SELECT model, version, artifact, reference FROM calibrators ORDER BY id")
-        models = {
-            name: ModelVersion(
-                state,
-                {row[1]: load_artifact(row[2].encode()) for row in stored if row[0] == name},
-                {row[1]: msgspec.json.decode(row[3], type=Reference) for row in stored if row[0] == name},
-            )
-            for name, state in self.database.get("standings", dict[str, VersionState], {}).items()
-        }
-        return Catalog(models, self.database.get("retired", frozenset[str], frozenset()))
+    def _add_segment_columns(self, names: Iterable[str]) -> None:
+        """In a transaction of its own, since DuckDB cannot both alter a table and change its rows in one."""
+        if missing := sorted({name for name in names if name.startswith(SEGMENT)} - self._segment_columns):
+            with self.database.write() as transaction:
+                requests.add_segment_columns(transaction, missing)
+            self._segment_columns.update(missing)
+
+    def _sums_changed(self) -> None:
+        self.version += 1

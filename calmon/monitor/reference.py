@@ -7,8 +7,9 @@ from calmon.calibration.cells import MEASURES
 from calmon.calibration.sample import Categories, Sample, effective_size
 from calmon.data.catalog import Activation, Catalog, ModelVersion, Reference, VersionState
 from calmon.data.columns import REQUESTS, SEGMENT, matrix_column, names_column
-from calmon.monitor.aggregate import AggregateSettings, Aggregator
+from calmon.monitor.aggregate import Aggregator
 from calmon.schemas.artifact import Artifact
+from calmon.schemas.config import AggregateSettings
 
 
 def rows_of(sample: Sample, model_version: str) -> pa.Table:
@@ -19,7 +20,7 @@ def rows_of(sample: Sample, model_version: str) -> pa.Table:
         | {SEGMENT + field: names_column(column) for field, column in sample.segments.items()}
         | {
             "time": zeros,
-            "model": names_column(Categories(zeros, [model_version])),
+            "model_version": names_column(Categories(zeros, [model_version])),
             "logits": matrix_column(sample.logits.astype(float)),
             "label": names_column(Categories(sample.labels + 1, ["(outside)", *sample.classes])),
             "source": pa.nulls(size, pa.string()),

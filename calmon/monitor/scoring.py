@@ -6,8 +6,8 @@ import pyarrow as pa
 from calmon.calibration.calibrators import calibrate
 from calmon.calibration.rebuild import LIKELY, lift_zeros, rounding_step, spread_top_two
 from calmon.calibration.scores import Array, TopTwo, logits_of
-from calmon.data.catalog import OWN_VERSION, ModelVersion
-from calmon.data.columns import categories, numbers, present, segment_columns
+from calmon.data.catalog import ModelVersion
+from calmon.data.columns import ABSENT, categories, numbers, present, segment_columns
 from calmon.monitor.classes import aligned, class_of
 from calmon.schemas.artifact import Artifact
 
@@ -35,33 +35,43 @@ def served_probabilities(rows: pa.Table, model: ModelVersion, artifact: Artifact
 
 
 def raw_logits(
-    rows: pa.Table, model: ModelVersion, artifact: Artifact, labels: Array | None = None, guess: float = LIKELY
+    rows: pa.Table, model: ModelVersion, labels: Array | None = None, guess: float = LIKELY
 ) -> tuple[Array, Array]:
-    """Which of the complete `rows` have raw logits or can have them rebuilt, and those logits.
+    """Which of `rows` have raw logits or can have them rebuilt, and those logits.
 
     Rebuilding undoes the logged calibrator, which must therefore be a known temperature. `guess` places the values
     that rounding turned to 0.
     """
     usable, logits = aligned(rows, model.classes)
     logits = lift_zeros(logits, guess).astype(np.float32, copy=False)
-    if usable.all() or artifact.temperature is None:
+    if usable.all():
         return usable, logits
     two = logged_top_two(rows, model.classes)
-    rebuilt = ~usable & (two.top >= 0) & (_is_registered(rows, model) | _is_declared(rows, model))
+    temperatures = _logged_temperatures(rows, model)
+    rebuilt = ~usable & (two.top >= 0) & ~np.isnan(temperatures)
     two = TopTwo(*(part[rebuilt] for part in two))
     least = guess * rounding_step(two.confidence)
     truth = two.top if labels is None else np.where(labels[rebuilt] < 0, two.top, labels[rebuilt])
     spread = spread_top_two(two, len(model.classes), least, model.state.tail_classes, truth)
     matrix = np.empty((len(rows), len(model.classes)), np.float32)
-    matrix[usable], matrix[rebuilt] = logits, logits_of(spread) * artifact.temperature
+    matrix[usable] = logits
+    matrix[rebuilt] = logits_of(spread) * temperatures[rebuilt, None]
     return usable | rebuilt, matrix[usable | rebuilt]
 
 
-def _is_declared(rows: pa.Table, model: ModelVersion) -> Array:
-    """Before any swap, a temperature that the user gave is the one in service, unless both sides name a version."""
-    given = not model.baseline.evidence.get("fitted")
-    unnamed = ~present(rows["calibrator"]) | model.state.baseline.startswith(OWN_VERSION)
-    return given & unnamed & (model.activation_at(numbers(rows["time"])) == 0)
+def _logged_temperatures(rows: pa.Table, model: ModelVersion) -> Array:
+    """The temperature that served each request, or NaN where calmon cannot know it.
+
+    A name must be one that calmon holds or once issued. A request with no name was served by the temperature that the
+    user gave with the baseline, but only until the first swap.
+    """
+    known = model.state.former_temperatures | {name: each.temperature for name, each in model.artifacts.items()}
+    if not model.baseline.evidence.get("fitted"):
+        known[ABSENT] = model.baseline.temperature
+    logged = categories(rows["calibrator"])
+    temperatures = np.array([known.get(name) for name in logged.names], float)[logged.codes]
+    swapped = model.activation_at(numbers(rows["time"])) > 0
+    return np.where(swapped & ~present(rows["calibrator"]), np.nan, temperatures)
 
 
 def _is_registered(rows: pa.Table, model: ModelVersion) -> Array:

@@ -8,19 +8,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calmon.data.catalog import Catalog
-from calmon.data.columns import categories, names_column, segment_columns
-from calmon.data.history import History
+from calmon.data.columns import categories, names_column, numbers, segment_columns
 from calmon.errors import NotFoundError
-from calmon.monitor.aggregate import AggregateSettings, cells_of
+from calmon.monitor.aggregate import cells_of, counted
 from calmon.monitor.classes import canonical
 from calmon.monitor.derive import derived
+from calmon.schemas.config import AggregateSettings
+from calmon.storage.history import StoredHistory
 
 # Raw rows are read a day at a time, which bounds the memory that they take before they are compressed.
 _HOURS_AT_ONCE = 24
 
 
 def export_labelled(
-    history: History, catalog: Catalog, settings: AggregateSettings, name: str, start: int, end: int
+    history: StoredHistory, catalog: Catalog, settings: AggregateSettings, name: str, start: int, end: int
 ) -> bytes:
     """Write a range's labelled requests as a Parquet validation file. `sample_weight` scales them to all traffic."""
     sink = pa.BufferOutputStream()
@@ -42,14 +43,15 @@ def _classes(catalog: Catalog, name: str) -> tuple[str, ...]:
 
 
 def _tables(
-    history: History, catalog: Catalog, settings: AggregateSettings, name: str, start: int, end: int
+    history: StoredHistory, catalog: Catalog, settings: AggregateSettings, name: str, start: int, end: int
 ) -> Iterator[pa.Table]:
     weights = history.cube(name, [], [start, end]).overall[0].weights
     for first in range(start, end, _HOURS_AT_ONCE):
         rows = history.labelled(name, first, min(first + _HOURS_AT_ONCE, end))
-        rows = rows.filter(settings.counted(categories(rows["source"])))
+        rows = rows.filter(counted(categories(rows["source"]), settings))
         if not len(rows):
             continue
+        rows = rows.append_column("request_id", history.request_ids(numbers(rows["key"])))
         for group in derived(rows, catalog, settings.policy):
             segments = {field: names_column(column) for field, column in segment_columns(group.rows).items()}
             columns = {

@@ -45,7 +45,7 @@ def figures(cells: Cells, top_label: Cells | None = None, sigmas: float = Z95) -
         "clarification_rate": share(CLARIFY),
         "fallback_rate": share(FALLBACK),
         "avg_top_confidence": estimate.confidence,
-        "avg_margin": ratio(cells.margin.sum(-1), cells.margins.sum(-1)),
+        "avg_margin": ratio(cells.margin_sum.sum(-1), cells.margin_count.sum(-1)),
         "label_rate": ratio(cells.matched.sum(-1), requests),
         "accuracy_labelled": ratio(cells.correct.sum(-1), estimate.labels),
         "ece_labelled": labelled_ece(top_label or cells),

@@ -10,12 +10,12 @@ from calmon.calibration.scores import Array
 from calmon.data.catalog import Catalog
 from calmon.data.cube import MARGIN, OVERALL, STEP, TOP_LABEL
 from calmon.data.history import History
-from calmon.monitor.queries import StoredHistory
 from calmon.reports.figures import figures, records, shift_figures
 from calmon.schemas.config import CLASS_FIELD
 from calmon.schemas.figures import HourlyRecord
 from calmon.schemas.times import HOUR, iso
 from calmon.storage.alerts import firing_spans
+from calmon.storage.history import StoredHistory
 from calmon.storage.session import Reader
 
 # A cube has a column for every hour, so reading a long history in pieces bounds the memory that it takes.

@@ -14,17 +14,17 @@ from calmon.data.catalog import CalibratorFilter, Catalog
 from calmon.data.columns import SEGMENT, categories, numbers
 from calmon.data.cube import OUTSIDE, OVERALL, SOURCE, STEP, TOP_LABEL, Cube
 from calmon.errors import CalmonError
-from calmon.monitor.aggregate import AggregateSettings, cells_of
+from calmon.monitor.aggregate import cells_of, counted
 from calmon.monitor.classes import class_of
 from calmon.monitor.derive import derived
-from calmon.monitor.queries import StoredHistory
 from calmon.reports.figures import figures, records, reliability, risk_curve, unlabelled_strata
 from calmon.reports.hourly import fired_during, series
-from calmon.schemas.config import CLASS_FIELD, GROUP_FIELD, Config
+from calmon.schemas.config import CLASS_FIELD, GROUP_FIELD, AggregateSettings, Config
 from calmon.schemas.figures import LabelSourceRecord, RangeRecord, SegmentRecord, Window
 from calmon.schemas.records import DECISIONS
 from calmon.schemas.times import HOUR, iso
 from calmon.storage.alerts import firing_spans
+from calmon.storage.history import StoredHistory
 from calmon.storage.session import Reader
 
 DECISION_FIELD = "decision"
@@ -103,7 +103,7 @@ class RangeReport:
                 segment={LABEL_SOURCE_FIELD: source or NO_VALUE},
                 labels=row["labels"],
                 accuracy_labelled=row["accuracy_labelled"],
-                excluded=not self._settings.counted(Categories.of([source]))[0],
+                excluded=not counted(Categories.of([source]), self._settings)[0],
                 ece_kind=ece_kind(self._binary),
             )
 
@@ -140,7 +140,7 @@ class RangeReport:
         overall = self._history.cube(self._name, [], self._edges).overall[0]
         one_in = int(overall.labels.sum() // _MOST_AUC_LABELS) + 1
         rows = self._history.labelled(self._name, *self._edges, one_in=one_in)
-        rows = rows.filter(self._settings.counted(categories(rows["source"])))
+        rows = rows.filter(counted(categories(rows["source"]), self._settings))
         if not len(rows) or (field and SEGMENT + field not in rows.column_names):
             return {}
 
@@ -183,10 +183,9 @@ def range_reports(
             yield RangeReport(history, catalog, settings, name, first, last)
 
 
-def check_grouping(database: Reader, config: Config, field: str) -> None:
+def check_grouping(history: StoredHistory, config: Config, field: str) -> None:
     """Refuse a field that the figures cannot be grouped by, and name those that they can."""
-    stored = [row[0].removeprefix(SEGMENT) for row in database.rows("DESCRIBE requests") if row[0].startswith(SEGMENT)]
-    segments = dict.fromkeys([*config.segments, *stored])
+    segments = dict.fromkeys([*config.segments, *history.segment_fields()])
     known = [*segments, CLASS_FIELD, GROUP_FIELD, DECISION_FIELD, CALIBRATOR_FIELD, LABEL_SOURCE_FIELD]
     if field not in known:
         raise CalmonError(

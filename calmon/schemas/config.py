@@ -23,10 +23,12 @@ WindowHours = Annotated[int, Meta(ge=1, le=14 * 24)]
 
 
 class Section(Struct, forbid_unknown_fields=True):
-    pass
+    """A table of the config file. calmon.toml beside this module explains each setting."""
 
 
 class Constant(Section):
+    """A value that all records share, in place of a field."""
+
     value: str
 
 
@@ -35,6 +37,8 @@ Source = str | Annotated[list[str], Meta(min_length=1)] | Constant
 
 
 class Input(Section):
+    """`[input]`: where each field is found in a record, and how times and decisions are written."""
+
     inference: dict[str, Source] = {}
     feedback: dict[str, Source] = {}
     validation: dict[str, Source] = {}
@@ -46,16 +50,22 @@ class Input(Section):
 
 
 class Labels(Section):
+    """`[labels]`: which labels count."""
+
     exclude_sources: list[str] = []
 
 
 class Costs(Section):
+    """`[costs]`: the prices that thresholds are judged by."""
+
     wrong_route: Price = 0.18
     wrong_route_by_class: dict[str, Price] = {}
     clarification: Price = 0.015
 
 
 class Targets(Section):
+    """`[targets]`: the figures that `target_missed` holds the model to."""
+
     min_coverage: Probability | None = None
     max_risk: Probability | None = None
     min_accuracy: Probability | None = None
@@ -63,6 +73,8 @@ class Targets(Section):
 
 
 class Kafka(Section):
+    """`[kafka]`: the brokers, the topics and the credentials."""
+
     brokers: list[str] = []
     inference_topic: str = "inference_logs"
     feedback_topic: str = "feedback_labels"
@@ -87,13 +99,18 @@ class Kafka(Section):
 
 
 class Server(Section):
+    """`[server]`: where the daemon listens, and what it may use."""
+
     listen: str = "127.0.0.1:8750"
     public_url: Url | None = None
     evaluate_seconds: Positive = 15
     memory_mb: Annotated[int, Meta(ge=128)] = 256
+    quarantine_mb: Annotated[int, Meta(ge=1)] = 100
 
 
 class RefitSettings(Section):
+    """`[refit]`: the refit's window, and what a promotion takes."""
+
     auto_promote: bool = True
     window_days: Annotated[int, Meta(ge=3, le=90)] = 14
     hold_hours: Annotated[int, Meta(ge=4, le=72)] = 48
@@ -116,6 +133,8 @@ class RuleSettings(Section):
 
 
 class CustomRule(Section):
+    """`[[custom_rules]]`: a bound on one figure of the hourly record."""
+
     name: Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
     metric: str
     above: float | None = None
@@ -131,10 +150,19 @@ class CustomRule(Section):
             raise ValueError("a custom rule takes exactly one of `above` and `below`")
 
 
+class ModelSettings(Section):
+    """`[models.NAME]`: the versions that do one task, and so share labels. `*` in a name is a wildcard."""
+
+    versions: Annotated[list[str], Meta(min_length=1)]
+
+
 class Config(Section):
+    """The whole config file."""
+
     segments: Annotated[list[FieldName], Meta(max_length=limits.SEGMENT_FIELDS)] = field(
         default_factory=lambda: ["text_language", "traffic_source"]
     )
+    models: dict[str, ModelSettings] = {}
     class_groups: dict[str, list[str]] = {}
     out_of_domain: dict[str, str] = {}
     retention_days: Annotated[int, Meta(ge=1)] = 30
@@ -160,10 +188,13 @@ class Config(Section):
             raise ValueError("segments must differ by more than letter case")
         for kind, record in RECORDS.items():
             allowed = {*record.__struct_fields__, *(self.segments if kind != "feedback" else ())}
-            for name in getattr(self.input, kind).keys() - allowed:
-                raise ValueError(f"unknown field `{name}` in [input.{kind}]; known: {', '.join(sorted(allowed))}")
+            if unknown := getattr(self.input, kind).keys() - allowed:
+                raise ValueError(
+                    f"unknown field `{min(unknown)}` in [input.{kind}]; known: {', '.join(sorted(allowed))}"
+                )
         for route in self.routes:
-            for name in set(route.receivers) - self.receivers.keys():
+            if missing := set(route.receivers) - self.receivers.keys():
+                name = min(missing)
                 raise ValueError(f"a route names the receiver `{name}`, which has no [receivers.{name}]")
 
     @property
@@ -172,7 +203,23 @@ class Config(Section):
         return [*self.segments, *([GROUP_FIELD] if self.class_groups else [])]
 
 
+class AggregateSettings(Struct, frozen=True):
+    """The settings that stored matches and sums depend on. When they change, those are worked out again."""
+
+    exclude_sources: list[str] = []
+    class_groups: dict[str, list[str]] = {}
+    policy: Policy = Policy()
+    models: dict[str, list[str]] = {}
+
+    @classmethod
+    def of(cls, config: Config) -> "AggregateSettings":
+        """Those of a config."""
+        models = {name: model.versions for name, model in config.models.items()}
+        return cls(config.labels.exclude_sources, config.class_groups, config.policy, models)
+
+
 def load_config(path: Path | None) -> Config:
+    """Read and check a config file. With no path, the defaults."""
     if path is None:
         return Config()
     try:

@@ -1,14 +1,16 @@
 """Every stated limit on input. docs/guarantees.md lists them."""
 
-RECORD_BYTES = 1 << 20
-BODY_BYTES = 32 << 20
-BODY_RECORDS = 500_000
-JSON_DOCUMENT_BYTES = 128 << 20
-NESTING = 1_000
-CLASSES = 5_000
-NAME_CHARACTERS = 512
-SEGMENT_FIELDS = 32
-SEGMENT_VALUES = 1_000
-FUTURE_HOURS = 24
-EARLIEST_YEAR = 2000
-JUDGED_MODELS = 50
+RECORD_BYTES = 1 << 20  # Kafka's default limit on a message
+BODY_BYTES = 32 << 20  # four bodies are read at once, and parsing takes several copies of each
+BODY_RECORDS = 500_000  # each line costs memory, however short it is
+JSON_DOCUMENT_BYTES = 128 << 20  # unlike JSON Lines, a document is held whole
+NESTING = 1_000  # Python's JSON parser recurses, and stops near this depth
+CLASSES = 5_000  # a record with a named score for each still fits in `RECORD_BYTES`
+NAME_CHARACTERS = 512  # ids and names are stored, listed and sent in alerts
+SEGMENT_FIELDS = 32  # each adds a column to requests, and its own rows to every hour's sums
+SEGMENT_VALUES = 1_000  # rules hold a slice in memory for each
+ARCHIVED_VALUES = 100  # of a field, in the sums of purged hours: enough for languages or markets
+FUTURE_HOURS = 24  # a local time that is read as UTC is at most 14 hours ahead
+EARLIEST_YEAR = 2000  # an earlier time is a zero, a count or a spreadsheet's day number
+JUDGED_MODELS = 50  # versions with no baseline that rules judge: a wrong mapping can make thousands
+SORTED_VERSIONS = 200  # versions with no baseline that are sorted into models, each by comparison with all others

@@ -54,6 +54,8 @@ class Feedback(Struct):
     resolved_intent: Name | None
     timestamp: Time | None = None
     label_source: Name | None = None
+    model: Annotated[Name, Meta(description="The model that it is for, as `[models.NAME]` declares it")] | None = None
+    model_version: Annotated[Name, Meta(description="Any version of the model that it is for")] | None = None
 
 
 class Validation(Struct):

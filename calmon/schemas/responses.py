@@ -16,18 +16,22 @@ class Failure(Struct):
 
 
 class Reject(Struct):
-    """A line of a posted body that went to the quarantine."""
+    """A line of a posted body that is not in the figures."""
 
     line: int
     reason: str
 
 
-class Receipt(Struct):
-    """What became of a posted body. `errors` lists the first 20 rejects. Repeats are accepted, and counted once."""
+class Receipt(Struct, omit_defaults=True):
+    """What became of a posted body. Repeats are accepted, and counted once. `errors` lists 20 of the other lines.
+
+    `too_late` is given only when some requests were for hours that are purged.
+    """
 
     accepted: int
     rejected: int
     errors: list[Reject]
+    too_late: int = 0
 
 
 class Liveness(Struct):
@@ -47,6 +51,12 @@ class Reloaded(Struct):
     """How many rules are in force after a reload."""
 
     rules: int
+
+
+class Cleared(Struct):
+    """How many records were deleted from the quarantine."""
+
+    deleted: int
 
 
 class _KeyedAlert(Alert):

@@ -23,7 +23,7 @@ SILENCES = Document("silences", list[Silence], list)
 
 def add_event(session: Session, alert: Alert, now: float) -> None:
     """Add a firing, a resolution or a notice to the history."""
-    statement = "INSERT INTO events (time, key, model, state, body) VALUES ($1, $2, $3, $4, $5)"
+    statement = "INSERT INTO events (time, key, model_version, state, body) VALUES ($1, $2, $3, $4, $5)"
     session.run(statement, now, alert.key, alert.model_version, alert.state, msgspec.json.encode(alert).decode())
 
 
@@ -32,7 +32,7 @@ def events(
 ) -> list[Alert]:
     """The latest events, oldest first. A model version's include those of the monitor itself."""
     statement = """
-        SELECT body FROM events WHERE ($1::VARCHAR IS NULL OR model IN ($1, '')) AND time >= $2 AND time <= $3
+        SELECT body FROM events WHERE ($1::VARCHAR IS NULL OR model_version IN ($1, '')) AND time >= $2 AND time <= $3
         ORDER BY id DESC LIMIT $4"""
     rows = reader.rows(statement, model_version, start, end, limit)
     return [msgspec.json.decode(body, type=Alert) for (body,) in reversed(rows)]
@@ -42,5 +42,5 @@ def firing_spans(reader: Reader, model_version: str) -> list[tuple[float, float]
     """When each of a model version's alerts began and ended. One that still fires ends at infinity."""
     statement = """
         SELECT time, coalesce(lead(time) OVER (PARTITION BY key ORDER BY id), 'inf') FROM events
-        WHERE model = $1 AND state <> 'notice' QUALIFY state = 'firing'"""
+        WHERE model_version = $1 AND state <> 'notice' QUALIFY state = 'firing'"""
     return reader.rows(statement, model_version)

@@ -14,7 +14,7 @@ _RETIRED = Document("retired", frozenset[str], frozenset)
 def read_catalog(reader: Reader) -> Catalog:
     """All that is stored of every model version that has a baseline."""
     versions = {name: ModelVersion(state, {}, {}) for name, state in _STATES.read(reader).items()}
-    statement = "SELECT model, version, artifact, reference FROM calibrators ORDER BY id"
+    statement = "SELECT model_version, version, artifact, reference FROM calibrators ORDER BY id"
     for name, calibrator, artifact, reference in reader.rows(statement):
         versions[name].artifacts[calibrator] = load_artifact(artifact.encode())
         versions[name].references[calibrator] = msgspec.json.decode(reference, type=Reference)
@@ -29,17 +29,17 @@ def write_states(session: Session, catalog: Catalog) -> None:
 
 def add(session: Session, artifact: Artifact, reference: Reference) -> None:
     """Store a new calibrator."""
-    statement = "INSERT INTO calibrators (model, version, artifact, reference) VALUES ($1, $2, $3, $4)"
+    statement = "INSERT INTO calibrators (model_version, version, artifact, reference) VALUES ($1, $2, $3, $4)"
     documents = (dump_artifact(artifact).decode(), msgspec.json.encode(reference).decode())
     session.run(statement, artifact.model_version, artifact.calibrator_version, *documents)
 
 
 def replace_reference(session: Session, artifact: Artifact, reference: Reference) -> None:
     """Change what good traffic looks like under a stored calibrator."""
-    statement = "UPDATE calibrators SET reference = $3 WHERE model = $1 AND version = $2"
+    statement = "UPDATE calibrators SET reference = $3 WHERE model_version = $1 AND version = $2"
     session.run(statement, artifact.model_version, artifact.calibrator_version, msgspec.json.encode(reference).decode())
 
 
 def delete_all(session: Session, model_version: str) -> None:
     """Delete a model version's calibrators."""
-    session.run("DELETE FROM calibrators WHERE model = $1", model_version)
+    session.run("DELETE FROM calibrators WHERE model_version = $1", model_version)

@@ -1,121 +1,135 @@
-"""The database file: its format version, its transactions and its backups."""
+"""The open database: its transactions, its memory and its backups."""
 
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from importlib.resources import files
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import duckdb
-import msgspec
 import pyarrow as pa
 
 from calmon.errors import CalmonError, UnavailableError
+from calmon.storage.documents import Document
+from calmon.storage.formats import runner
 from calmon.storage.session import SETTINGS, Session, identifier, literal
 
-FORMAT_VERSION = 1
-T = TypeVar("T")
+# DuckDB takes every core by default, and each thread needs about this much memory.
+_MB_PER_THREAD = 128
+# Requests with up to this many logits fit in the least memory that the config allows.
+_NARROW_LOGITS = 20
+# DuckDB works on 2,048 rows at a time however wide they are, so each further logit takes this much.
+_MB_PER_LOGIT = 0.5
+
+_WIDEST = Document("widest", int, int)
+
+
+class WriteError(UnavailableError):
+    """The database cannot be written at all, as on a full disk."""
 
 
 class Transaction(Session):
+    """A session whose statements commit together."""
+
     def __init__(self, cursor: duckdb.DuckDBPyConnection) -> None:
         super().__init__(cursor)
         self.callbacks: list[Callable[[], object]] = []
 
     def after_commit(self, callback: Callable[[], object]) -> None:
-        """What is kept in memory changes here, so that it never runs ahead of the disk."""
+        """Run `callback` once this has committed. Memory changes there, so that it never runs ahead of the disk."""
         self.callbacks.append(callback)
 
     def first_after_commit(self, callback: Callable[[], object]) -> None:
         """Like `after_commit`, but ahead of the callbacks that were given so far."""
         self.callbacks.insert(0, callback)
 
-    def put(self, name: str, value: object) -> None:
-        body = msgspec.json.encode(value).decode()
-        if self.rows("UPDATE documents SET body = $2 WHERE name = $1", name, body) == [(0,)]:
-            self.run("INSERT INTO documents VALUES ($1, $2)", name, body)
-
 
 class Database:
-    """Any thread may read or write. Writers take turns."""
+    """The DuckDB file, created or migrated as it is opened. Any thread may read or write, and writers take turns."""
 
     def __init__(self, path: Path, memory_mb: int, read_only: bool = False) -> None:
-        self.path, self._memory_mb, self.width = path, memory_mb, 0
+        """With `read_only`, a file of an older format stays as it is, and a migrated copy is read."""
+        self.path = path
         self.lock = threading.RLock()
+        """The write lock. docs/architecture.md gives the order in which locks are taken."""
         self.failure: str | None = None
         """Why the last write failed, until one succeeds."""
-        self._settings: dict[str, Any] = SETTINGS | {
-            "memory_limit": f"{memory_mb}MB",
-            # By default it takes every core, and each thread needs about this much.
-            "threads": max(min(os.cpu_count() or 1, memory_mb // 128), 1),
-            # Joins are written with the small side on the right, and the planner cannot size an Arrow table.
-            "disabled_optimizers": "join_order,build_side_probe_side",
-            "checkpoint_threshold": "64MB",
-        }
-        if path.exists():
-            check_format(path)
-        else:
-            _create(path)
-        self._connection = duckdb.connect(path, read_only, config=self._settings)
+        self._memory_mb = memory_mb
+        self._cleanup = ExitStack()
+        if not path.exists():
+            runner.create(path)
+        elif runner.format_of(path) < runner.FORMAT_VERSION:
+            if read_only:
+                self.path = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="calmon-"))) / path.name
+            runner.upgrade(path, self.path)
+        self._connect(read_only)
 
     @contextmanager
     def read(self) -> Iterator[Session]:
+        """A session for this thread."""
         with self._connection.cursor() as cursor:
             cursor.execute("SET enable_progress_bar = false")
             yield Session(cursor)
 
     @contextmanager
     def write(self, exclusive: bool = True) -> Iterator[Transaction]:
-        """All of the block is stored durably, or none of it. Without `exclusive`, it must touch only its own rows."""
+        """Store all of the block durably, or none of it. Without `exclusive`, it must touch only its own rows."""
         with self.lock if exclusive else nullcontext():
             try:
                 with self.read() as session:
                     session.cursor.begin()
-                    yield (transaction := Transaction(session.cursor))
+                    transaction = Transaction(session.cursor)
+                    yield transaction
                     session.cursor.commit()
+            except duckdb.OutOfMemoryException as error:
+                raise UnavailableError(f"the database ran out of memory; raise server.memory_mb: {error}") from error
             except (duckdb.OperationalError, duckdb.FatalException, duckdb.InternalException) as error:
                 self.failure = str(error).splitlines()[0]
-                raise UnavailableError(f"the database cannot be written: {self.failure}") from error
+                raise WriteError(f"the database cannot be written: {self.failure}") from error
             self.failure = None
             for callback in transaction.callbacks:
                 callback()
 
     def rows(self, statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        """A query's result as tuples."""
         with self.read() as session:
             return session.rows(statement, *parameters)
 
     def table(self, query: str, *parameters: Any, **tables: pa.Table) -> pa.Table:
+        """A query's result as Arrow."""
         with self.read() as session:
             return session.table(query, *parameters, **tables)
 
-    def get(self, name: str, kind: type[T], default: T) -> T:
-        found = self.rows("SELECT body FROM documents WHERE name = $1", name)
-        return msgspec.json.decode(found[0][0], type=kind) if found else default
+    def make_room(self, transaction: Transaction, logits: int) -> None:
+        """Allow the memory that requests with this many logits need, from now on."""
+        if logits > max(self.widest, _NARROW_LOGITS):
+            _WIDEST.write(transaction, logits)
+            self._allow_memory_for(logits)
+            transaction.after_commit(lambda: setattr(self, "widest", logits))
 
-    def make_room(self, width: int) -> bool:
-        """DuckDB works on 2,048 rows at a time however wide, so many classes need more memory. True if it grew."""
-        if grew := width > max(self.width, 20):
-            self.width = width
-            self.rows(f"SET GLOBAL memory_limit = '{self._memory_mb + width // 2}MB'")
-        return grew
-
-    def usable(self) -> bool:
+    def is_usable(self) -> bool:
         """False once a failed checkpoint has made DuckDB refuse all statements."""
         try:
-            return bool(self.rows("SELECT count(*) FROM documents"))
+            _WIDEST.read(self)
         except duckdb.Error:
             return False
+        return True
+
+    def try_writing(self) -> None:
+        """Write a value back as it is, to learn whether writing works."""
+        with self.write() as transaction:
+            _WIDEST.write(transaction, _WIDEST.read(transaction))
 
     def reopen(self) -> None:
+        """Connect again, which replays the write-ahead log."""
         with self.lock:
-            self.close()
-            self.width = 0
-            self._connection = duckdb.connect(self.path, config=self._settings)
+            self._connection.close()
+            self._connect(read_only=False)
 
     def backup(self, target: Path) -> None:
-        """A compact copy of one moment, made while writing goes on."""
+        """Write a compact copy of one moment, while writing goes on."""
         if target.exists():
             raise CalmonError(f"{target} already exists")
         partial = target.with_name(f".{target.name}.partial")
@@ -136,30 +150,22 @@ class Database:
             raise CalmonError(f"cannot write the backup {target}: {error}") from None
 
     def close(self) -> None:
+        """Close the file."""
         self._connection.close()
+        self._cleanup.close()
 
+    def _connect(self, read_only: bool) -> None:
+        settings: dict[str, Any] = SETTINGS | {
+            "memory_limit": f"{self._memory_mb}MB",
+            "threads": max(min(os.cpu_count() or 1, self._memory_mb // _MB_PER_THREAD), 1),
+            # Joins are written with the small side on the right, and the planner cannot size an Arrow table.
+            "disabled_optimizers": "join_order,build_side_probe_side",
+            "checkpoint_threshold": "64MB",
+        }
+        self._connection = duckdb.connect(self.path, read_only, config=settings)
+        self.widest = _WIDEST.read(self)
+        """The most logits that a stored request has, if that is many; else 0."""
+        self._allow_memory_for(self.widest)
 
-def check_format(path: Path) -> None:
-    """Refuse, without writing to it, a file that this release cannot read."""
-    with path.open("rb") as file:  # given a CSV or Parquet file, DuckDB would make a database of it
-        if file.read(12)[8:] != b"DUCK":
-            raise CalmonError(f"{path} is not a calmon database")
-    try:
-        with duckdb.connect(path, read_only=True, config=SETTINGS) as connection:
-            (version,) = connection.execute("SELECT body::INT FROM documents WHERE name = 'format'").fetchall()[0]
-    except (duckdb.Error, IndexError) as error:
-        raise CalmonError(f"cannot open {path} as a calmon database: {str(error).splitlines()[0]}") from None
-    if version > FORMAT_VERSION:
-        raise CalmonError(f"{path} has format {version}; this calmon reads up to {FORMAT_VERSION}. Upgrade calmon")
-
-
-def _create(path: Path) -> None:
-    """Under another name first, so that a crash leaves no half-made database."""
-    partial = path.with_suffix(".new")
-    for leftover in (partial, path.with_suffix(".new.wal")):
-        leftover.unlink(missing_ok=True)
-    with duckdb.connect(partial, config=SETTINGS) as connection:
-        schema = files(__package__).joinpath("schema.sql").read_text()
-        connection.execute(f"BEGIN; {schema} INSERT INTO documents VALUES ('format', '{FORMAT_VERSION}'); COMMIT")
-    os.chmod(partial, 0o600)
-    partial.rename(path)
+    def _allow_memory_for(self, logits: int) -> None:
+        self.rows(f"SET GLOBAL memory_limit = '{self._memory_mb + int(logits * _MB_PER_LOGIT)}MB'")

@@ -8,6 +8,9 @@ import msgspec
 from calmon.schemas.alerts import Alert
 from calmon.storage.session import Reader, Session
 
+UNROUTED = ""
+"""In place of a receiver: the message was queued where the config was not known."""
+
 
 class Message(NamedTuple):
     """One waiting notification."""
@@ -54,4 +57,4 @@ def backlogs(reader: Reader) -> dict[str, Backlog]:
 def expire(session: Session, before: float, receivers: Collection[str]) -> None:
     """Delete the old messages of receivers that are no longer among `receivers`."""
     statement = "DELETE FROM outbox WHERE time < $1 AND NOT list_contains($2::VARCHAR[], receiver)"
-    session.run(statement, before, list(receivers))
+    session.run(statement, before, [UNROUTED, *receivers])

@@ -98,21 +98,23 @@ class _Exporter(Collector):
 
     def _status_points(self, now: float) -> Iterator[Point]:
         status = status_of(self._daemon.service, now)
-        labels = status["labels"]
-        for stream, counts in status["streams"].items():
+        labels = status.labels
+        for stream, counts in status.streams.items():
             for outcome in Counts.__struct_fields__:
-                yield "calmon_records_total", (stream, outcome), counts[outcome]
-        yield "calmon_labels_matched_total", (), labels["matched"]
-        yield "calmon_label_delay_seconds_total", (), labels["delay_seconds_sum"]
-        yield "calmon_labels_unmatched", (), labels["unmatched"]
-        if total := labels["matched"] + labels["unmatched"] + labels["expired_unmatched"]:
-            yield "calmon_label_match_ratio", (), labels["matched"] / total
-        yield "calmon_quarantined_records", (), status["quarantined"]
-        for name, outbox in status["receivers"].items():
-            yield "calmon_outbox_messages", (name,), outbox["waiting"]
-            yield "calmon_outbox_oldest_seconds", (name,), outbox["oldest_seconds"]
-        for row in status["models"]:
-            yield "calmon_calibrator_adopted_ratio", (row["model_version"],), row["adopted"]
+                yield "calmon_records_total", (stream, outcome), getattr(counts, outcome)
+        yield "calmon_labels_matched_total", (), labels.matched
+        yield "calmon_label_delay_seconds_total", (), labels.delay_seconds_sum
+        yield "calmon_labels_unmatched", (), labels.unmatched
+        yield "calmon_labels_set_aside", (), labels.set_aside
+        if total := labels.matched + labels.unmatched + labels.expired_unmatched + labels.set_aside:
+            yield "calmon_label_match_ratio", (), labels.matched / total
+        yield "calmon_quarantined_records", (), status.quarantined
+        yield "calmon_quarantine_dropped_total", (), status.quarantine_dropped
+        for name, outbox in status.receivers.items():
+            yield "calmon_outbox_messages", (name,), outbox.waiting
+            yield "calmon_outbox_oldest_seconds", (name,), outbox.oldest_seconds
+        for row in status.models:
+            yield "calmon_calibrator_adopted_ratio", (row.model_version,), row.adopted
 
     def _cached_model_points(self, now: float) -> list[Point]:
         service = self._daemon.service

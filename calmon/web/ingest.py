@@ -41,5 +41,5 @@ class IngestEndpoint:
             receipt = await asyncio.wrap_future(self._posts.submit(stream, chunk))
         finally:
             self._bytes_in_flight -= size
-        all_rejected = receipt["rejected"] and not receipt["accepted"]
+        all_rejected = receipt.rejected and not (receipt.accepted or receipt.too_late)
         return json_response(receipt, 422 if all_rejected else 200)

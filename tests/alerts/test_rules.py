@@ -12,6 +12,7 @@ from calmon.alerts.rules.table import RULES, runbooks
 from calmon.data.history import Gap
 from calmon.demo.simulator import Simulator
 from calmon.errors import CalmonError
+from calmon.storage import offsets
 from tests.support.rig import label, record
 from tests.support.traffic import HOUR, MODEL, START, Traffic, drift_from
 
@@ -235,6 +236,18 @@ def test_labels_unmatched(rig, strangers, fires):
     assert len(alerts) == fires and all("'id9'" in alert.summary and "'req-0'" in alert.summary for alert in alerts)
 
 
+@pytest.mark.parametrize(("reused", "fires"), [(5, True), (4, False)])
+def test_ids_reused(rig, reused, fires):
+    monitor = rig()
+    monitor.add("inference", [record(i) for i in range(400)], START + HOUR)
+    monitor.add("inference", [record(i, top_intent="b") for i in range(reused)], START + HOUR)
+    monitor.loop.evaluate(START + 2 * HOUR)
+    assert ("ids_reused" in monitor.firing()) == fires
+    monitor.add("inference", [record("later", timestamp=START + 26 * HOUR)], START + 26 * HOUR)
+    monitor.loop.evaluate(START + 26 * HOUR)
+    assert "ids_reused" not in monitor.firing()
+
+
 @pytest.mark.parametrize(("bad", "fires"), [(31, True), (30, False)])
 def test_bad_records(rig, bad, fires):
     monitor = rig()
@@ -246,7 +259,7 @@ def test_bad_records(rig, bad, fires):
 def test_offsets_lost(rig):
     monitor = rig()
     with monitor.pipeline.database.write() as transaction:
-        transaction.put("gaps", [Gap(START, "12 offsets were deleted.", 12)])
+        offsets.add_gaps(transaction, [Gap(START, "12 offsets were deleted.", 12)])
     for hours, fires in ((23.9, True), (24, False)):
         monitor.loop.evaluate(START + hours * HOUR)
         assert ("offsets_lost" in monitor.firing()) == fires

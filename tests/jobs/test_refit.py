@@ -126,7 +126,10 @@ def test_a_person_can_keep_control(rig, hold):
     if hold == "pin":
         monitor.call("POST", "/v1/pin")
     first, second = refitted(monitor, DRIFTED), monitor.service.refitter.refit(MODEL, START + 73 * HOUR)
-    assert [(run.outcome, run.calibrator_version) for run in (first, second)] == [("proposed", "calmon_v1")] * 2
+    assert [(run.outcome, run.calibrator_version) for run in (first, second)] == [
+        ("proposed", first.calibrator_version)
+    ] * 2
+    assert first.calibrator_version.startswith("calmon_v1_")
     assert [row["status"] for row in monitor.call("GET", "/v1/calibrators")] == [
         "pinned" if hold == "pin" else "active",
         "proposed",
@@ -161,7 +164,7 @@ def test_a_promotion_is_all_or_nothing(rig, monkeypatch):
     monitor.service.refitter.refit(MODEL, START + 72 * HOUR)
     published.write_bytes(before)  # as if the process had died between the commit and the file
     monitor.restart()
-    assert json.loads(published.read_bytes())["calibrator_version"] == "calmon_v1"
+    assert json.loads(published.read_bytes())["calibrator_version"].startswith("calmon_v1_")
 
 
 def test_a_missed_daily_run_is_made_up_once(rig):

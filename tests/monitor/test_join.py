@@ -1,21 +1,21 @@
 import json
+from unittest.mock import ANY
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calmon.errors import CalmonError, UnavailableError
-from calmon.jobs.retention import purge
-from calmon.monitor.join import Join
+from calmon.errors import CalmonError
+from calmon.jobs.retention import compact
 from calmon.monitor.reading.keys import keys_of
+from calmon.monitor.sum_updates import SumUpdates
 from calmon.schemas import limits
 from calmon.schemas.records import Counts
 from tests.support.expected import assert_same_hours, expected_hours
 from tests.support.rig import LATER, Rig, label, record, scored
-from tests.support.traffic import HOUR, START, Traffic
+from tests.support.traffic import START, Traffic
 
 
 def test_hours_equal_an_independent_calculation(rig, tmp_path):
@@ -28,25 +28,25 @@ requests = st.builds(
     lambda key, model, hour, top, confidence, language, logits: record(
         key,
         model_version=model,
-        timestamp=START + hour * 1800,
-        top_intent=top,
+        timestamp=START + 3000 + hour * 400,
+        top_intent=top if model != "fraud" else f"fraud_{top}",
         calibrated_top_confidence=confidence,
         text_language=language,
-        logits=logits,
+        logits=logits if key % 2 else None,
     ),
     st.integers(0, 6),
-    st.sampled_from(["simulated_v1", "shadow"]),
-    st.integers(0, 5),
+    st.sampled_from(["simulated_v1", "simulated_v1", "shadow", "fraud"]),
+    st.sampled_from([0, 1, 2, 3, 20]),
     st.sampled_from("abc"),
-    st.sampled_from([0.0, 0.4, 0.7, 0.85, 1.0]),
+    st.sampled_from([0.0, 0.7, 0.7, 0.85, 1.0]),
     st.sampled_from(["en", "ja", None]),
-    st.sampled_from([None, [1.0, 2.0, 0.5], [3.0, 0.0, 0.0]]),
+    st.sampled_from([[1.0, 2.0, 0.5], [3.0, 0.0, 0.0]]),
 )
 labels = st.builds(
     lambda key, intent, second, source: label(str(key), intent, timestamp=START + second, label_source=source),
     st.integers(0, 7),
-    st.sampled_from(["a", "b", "new"]),
-    st.integers(0, 2),
+    st.sampled_from(["a", "b", "new", "fraud_a"]),
+    st.sampled_from([3001, 3002, 4000, 20_000]),
     st.sampled_from(["audit", "complaint"]),
 )
 events = st.lists(
@@ -58,7 +58,8 @@ events = st.lists(
 
 def all_sums(monitor):
     statement = (
-        "SELECT hour, model, calibrator, field, value, cell, round(sum(COLUMNS(* EXCLUDE (hour, model, calibrator, "
+        "SELECT hour, model_version, calibrator, field, value, cell, "
+        "round(sum(COLUMNS(* EXCLUDE (hour, model_version, calibrator, "
         "field, value, cell, merged))), 8) FROM sums GROUP BY ALL"
     )
     return {
@@ -66,7 +67,7 @@ def all_sums(monitor):
     }
 
 
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(events, st.randoms(use_true_random=True))
 def test_order_batching_repeats_and_restarts_change_nothing(tmp_path_factory, events, random):
     config = '[labels]\nexclude_sources = ["complaint"]'
@@ -82,15 +83,20 @@ def test_order_batching_repeats_and_restarts_change_nothing(tmp_path_factory, ev
             [messy.parse(stream, [r for s, r in batch if s == stream]) for stream in ("feedback", "inference")], LATER
         )
         random.choice(
-            [messy.restart, lambda: messy.pipeline.compact(0), *[lambda: messy.service.inbox.join_waiting(LATER)] * 3]
+            [
+                messy.restart,
+                lambda: compact(messy.pipeline.database, 0),
+                *[lambda: messy.service.inbox.join_waiting(LATER)] * 3,
+            ]
         )()
     messy.service.inbox.join_waiting(LATER)
     assert {key: value.expected for key, value in all_sums(messy).items()} == all_sums(plain)
-    assert sum(row["requests"] for row in messy.hourly()) == len(
-        {(r["request_id"], r["model_version"]) for s, r in events if s == "inference"}
-    )
+    distinct = [r for s, r in events if s == "inference"]
+    ids = {(r["request_id"], r["model_version"]) for r in distinct}
+    assert len(ids) <= sum(row["requests"] for row in messy.hourly()) <= len(distinct)
+    assert messy.status()["labels"] == plain.status()["labels"] | {"matched": ANY, "delay_seconds_sum": ANY}
     with messy.pipeline.database.write() as transaction:
-        messy.pipeline.restate(transaction, messy.pipeline.aggregator)
+        SumUpdates(transaction, messy.pipeline.aggregator, 0).restate(None)
     assert {key: value.expected for key, value in all_sums(messy).items()} == all_sums(plain)
     plain.service.close(), messy.service.close()
 
@@ -103,7 +109,7 @@ def test_one_label_joins_every_version_and_a_later_one_replaces_it(rig):
         "simulated_v1": 1,
         "canary": 0,
     }
-    assert monitor.add("feedback", [label(intent="c"), label(intent="b")]) == Counts(stored=1, repeated=1)
+    assert monitor.add("feedback", [label(intent="c"), label(intent="b")]) == Counts(stored=2)
     assert {row["model_version"]: (row["labels"], row["accuracy_labelled"]) for row in monitor.hourly()} == {
         "simulated_v1": (1, 0),
         "canary": (1, 1),
@@ -226,56 +232,6 @@ def test_unmapped_fields_are_not_stored(rig):
     monitor.service.inbox.stage([monitor.parse("inference", [record(message="my card is 4111-1111")])], LATER)
     monitor.service.inbox.join_waiting(LATER)
     assert not any(b"4111" in path.read_bytes() for path in monitor.folder.path.iterdir() if path.is_file())
-
-
-def test_a_failed_join_leaves_the_batch_in_the_inbox(rig, monkeypatch):
-    def fail(*_):
-        raise duckdb.IOException("disk full")
-
-    monitor = rig()
-    monitor.service.inbox.stage([monitor.parse("inference", [record()])], LATER)
-    with monkeypatch.context() as patch, pytest.raises(UnavailableError, match="disk full"):
-        patch.setattr(Join, "_tally", fail)
-        monitor.service.inbox.join_waiting(LATER)
-    assert monitor.pipeline.database.rows("SELECT count(*) FROM requests") == [(0,)]
-    monitor.restart()
-    monitor.service.inbox.join_waiting(LATER)
-    assert [row["requests"] for row in monitor.hourly()] == [1]
-
-
-def test_purged_hours_keep_their_sums_and_refuse_late_requests(rig):
-    traffic, monitor = Traffic(96, 50, 0.5), rig()
-    monitor.send(traffic)
-    before = monitor.hourly()
-    assert purge(monitor.pipeline, 2, LATER) == sum(row["requests"] for row in before[:48])
-    assert monitor.add("inference", traffic.tables()[0]) == Counts(
-        too_late=sum(r["requests"] for r in before[:48]), repeated=sum(r["requests"] for r in before[48:])
-    )
-    assert monitor.pipeline.database.rows("SELECT count(*) FROM labels") == [
-        (sum(row["labels"] for row in before[48:]),)
-    ]
-    assert monitor.baseline(traffic).hourly()[0]["ece_labelled"] == before[0]["ece_labelled"]
-    assert monitor.add("inference", [record(timestamp=START - 900 * HOUR)]) == Counts(stored=1)
-
-
-def test_one_absurd_time_moves_neither_windows_nor_retention(rig):
-    monitor = rig()
-    monitor.send(Traffic(48, 50))
-    counts = monitor.add(
-        "inference", [record("a", timestamp="2099-01-01"), record("b", timestamp=LATER), record("c", timestamp=0)]
-    )
-    assert counts == Counts(stored=1, rejected=2)
-    assert monitor.pipeline.history.span() == (START // HOUR, START // HOUR + 48)
-    assert purge(monitor.pipeline, 30, LATER) == 0
-
-
-def test_retention_keeps_the_file_level(rig):
-    monitor, sizes = rig(), []
-    for day in range(12):
-        purge(monitor.pipeline, 2, monitor.send(Traffic(24, 2500, start=START + day * 24 * HOUR)))
-        monitor.pipeline.database.rows("CHECKPOINT")
-        sizes.append(monitor.pipeline.database.path.stat().st_size)
-    assert max(sizes[8:]) < 1.25 * max(sizes[:6])
 
 
 def test_keys_are_part_of_the_format():

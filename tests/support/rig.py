@@ -10,9 +10,11 @@ from calmon.app.operations import OPERATIONS, figures
 from calmon.app.service import Service
 from calmon.backtest.backtest import Backtest
 from calmon.calibration.sample import Sample
+from calmon.jobs import retention
 from calmon.jobs.baseline import baseline_of
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.parser import Parser
+from calmon.schemas.artifact import Temperature
 from calmon.schemas.config import Config
 from calmon.schemas.times import parse_time
 from calmon.storage.folder import StateFolder
@@ -103,6 +105,22 @@ class Rig:
 
     def metrics(self, by=None):
         return msgspec.to_builtins(figures.metrics(self.service, LATER, by=by))
+
+    def status(self):
+        return self.call("GET", "/v1/status")
+
+    def purge(self, days, now):
+        """The daemon's retention pass. Returns how many requests went."""
+        retention.expire(self.pipeline.database, days, now, ())
+        return retention.purge(self.pipeline, self.service.inbox, days, now)
+
+    def promote(self, temperature, now):
+        """Register a temperature and make it active. Returns its name."""
+        model = self.pipeline.catalog.model(MODEL)
+        artifact = msgspec.structs.replace(model.active, parameters=Temperature(temperature))
+        with self.service.registry.change(MODEL, now) as change:
+            change.promote(version := change.add(artifact, model.references[model.state.baseline]), "A test.")
+        return version
 
     def firing(self):
         return {alert.rule for alert in self.service.alert_store.alerts.values() if alert.state == "firing"}

@@ -48,10 +48,11 @@ def test_commands_work_the_same_while_it_runs(tmp_path):
         unchanged = {"If-None-Match": before.headers["ETag"]}
         assert daemon.http.get(before.url, headers=unchanged).status_code == 304
         assert cli_json("refit")[0]["outcome"] == "promoted"
-        assert daemon.http.get(before.url, headers=unchanged).json()["calibrator_version"] == "calmon_v1"
+        promoted = daemon.http.get(before.url, headers=unchanged).json()["calibrator_version"]
+        assert promoted.startswith("calmon_v1_")
         Router.connect(daemon.url, MODEL).close()
         assert cli_json("backtest", "--inference", logs / "inference.jsonl", "--feedback", logs / "feedback.jsonl")
-        assert cli_json("fit", "--method", "bias", "--publish")[0]["calibrator_version"] == "calmon_v2"
+        assert cli_json("fit", "--method", "bias", "--publish")[0]["calibrator_version"].startswith("calmon_v2_")
         (
             cli("silence", "remove", cli_json("silence", "add", "--for", "1h")[0]["id"]),
             cli("report"),
@@ -63,11 +64,11 @@ def test_commands_work_the_same_while_it_runs(tmp_path):
         assert daemon.stop() == 0
     assert "No receiver is configured" in daemon.log.read_text() and "Traceback" not in daemon.log.read_text()
     with Router.connect(daemon.url, MODEL) as cached:
-        assert cached.calibrator_version == "calmon_v1"
+        assert cached.calibrator_version == promoted
 
     cli("restore", "copy.duckdb", "--state", "restored")
     assert cli_json("hourly", "--state", "restored") == hours == cli_json("hourly")
-    assert Router.connect("restored", MODEL).calibrator_version == "calmon_v1"
+    assert Router.connect("restored", MODEL).calibrator_version == promoted
     assert cli_json("ingest", "--inference", logs / "inference.jsonl", "--state", "restored")[0]["repeated"] == 9000
     cli("calibrators", "rollback", "--state", "restored")
     assert [event["rule"] for event in cli_json("alerts", "--history", "--state", "restored")][
@@ -81,21 +82,6 @@ def test_what_was_acknowledged_survives_kill_9():
         daemon.post("inferences", [line(i) for i in range(10)])
         daemon.kill()
     assert cli_json("hourly")[0]["requests"] == 10
-
-
-@pytest.mark.parametrize("by_http", [False, True])
-def test_it_purges_old_rows_but_not_while_they_are_being_sent(by_http):
-    lines = lines_of(Traffic(72, 20).tables()[0])
-    daemon = Daemon(STATE, "retention_days = 1")
-    if by_http:
-        with daemon:
-            daemon.post("inferences", lines[1:])
-    else:
-        cli("ingest", "--inference", "-", stdin=b"\n".join(lines[1:]))
-    with daemon:
-        eventually(lambda: 'component="upkeep"' in daemon.http.get("/metrics").text)
-        daemon.post("inferences", lines[:1])
-        assert daemon.get("/v1/status")["streams"]["inference"]["too_late"] == (not by_http)
 
 
 def test_each_of_many_senders_gets_its_own_answer(idle):

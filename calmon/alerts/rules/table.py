@@ -7,12 +7,12 @@ from importlib.resources import files
 
 import msgspec
 
-from calmon.alerts.rules import bounds, ece, labelled, pipeline, unlabelled
+from calmon.alerts.rules import bounds, ece, ids, labelled, pipeline, unlabelled
 from calmon.alerts.rules.rule import Rule
 from calmon.errors import CalmonError
 from calmon.schemas.config import CLASS_FIELD, Config
 
-NOTICES = ("calibrator_promoted", "calibrator_rolled_back", "calibrator_proposed", "test")
+NOTICES = ("calibrator_promoted", "calibrator_rolled_back", "calibrator_proposed", "calibrator_restored", "test")
 
 RULES = (
     Rule("ece_high", ece.ece_high, "page", 0.05, 48, sigmas=3.0, min_labels=40, segments=None, refits=True),
@@ -36,6 +36,7 @@ RULES = (
     Rule("traffic_missing", pipeline.traffic_missing, "ticket", 3),
     Rule("labels_missing", pipeline.labels_missing, "ticket", 4, per_model=False),
     Rule("labels_unmatched", pipeline.labels_unmatched, "ticket", 0.8, per_model=False),
+    Rule("ids_reused", ids.ids_reused, "ticket", 0.01, per_model=False),
     Rule("bad_records", pipeline.bad_records, "ticket", 0.01, 3, per_model=False),
     Rule("offsets_lost", pipeline.offsets_lost, "ticket", per_model=False),
 )
@@ -48,7 +49,7 @@ def runbooks() -> dict[str, dict[str, str]]:
 
 
 def configured_rules(config: Config) -> list[Rule]:
-    """Raises `CalmonError` on a rule, segment or route that does not exist."""
+    """The rules in force under a config. Raises `CalmonError` on a rule, segment or route that does not exist."""
     known = {rule.name: replace(rule, action=runbooks()[rule.name]["action"]) for rule in RULES}
     for name, settings in config.rules.items():
         if name not in known:
@@ -64,8 +65,8 @@ def configured_rules(config: Config) -> list[Rule]:
             raise CalmonError(f"there is already a rule named `{custom.name}`")
         known[custom.name] = bounds.custom_rule(custom)
     for rule in known.values():
-        for field in set(rule.segments or ()) - {*config.slicings, CLASS_FIELD}:
-            raise CalmonError(f"rule `{rule.name}` names the segment `{field}`, which is not in `segments`")
-    for name in {name for route in config.routes for name in route.rules} - {*known, *NOTICES}:
-        raise CalmonError(f"a route names the unknown rule `{name}`")
+        if unknown := set(rule.segments or ()) - {*config.slicings, CLASS_FIELD}:
+            raise CalmonError(f"rule `{rule.name}` names the segment `{min(unknown)}`, which is not in `segments`")
+    if unknown := {name for route in config.routes for name in route.rules} - {*known, *NOTICES}:
+        raise CalmonError(f"a route names the unknown rule `{min(unknown)}`")
     return [rule for name, rule in known.items() if name not in config.rules or config.rules[name].enabled]

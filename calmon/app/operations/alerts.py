@@ -40,13 +40,13 @@ def resolve_alert(service: Service, now: float, key: str) -> Alert:
     return service.evaluator.resolve(key, now)
 
 
-@operation("GET", "/v1/silences")
+@operation("GET", "/v1/silences", reads_records=False)
 def silences(service: Service, now: float) -> list[Silence]:
     """The silences that have not expired."""
     return service.alert_store.silences(now)
 
 
-@operation("POST", "/v1/silences")
+@operation("POST", "/v1/silences", reads_records=False)
 def add_silence(service: Service, now: float, duration: str, match: Matcher, comment: str = "") -> Silence:
     """Hold back notifications for the matching alerts, for a `duration` such as `12h`."""
     known_rules = {rule.name for rule in service.evaluator.rules} | set(NOTICES)
@@ -59,7 +59,7 @@ def add_silence(service: Service, now: float, duration: str, match: Matcher, com
     return service.alert_store.add_silence(match, parse_duration(duration), comment, now)
 
 
-@operation("DELETE", "/v1/silences/{id}")
+@operation("DELETE", "/v1/silences/{id}", reads_records=False)
 def end_silence(service: Service, now: float, id: str) -> None:
     """End a silence early."""
     service.alert_store.end_silence(id, now)

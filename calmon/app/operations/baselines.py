@@ -33,7 +33,7 @@ def baseline_from_window(
 ) -> Artifact:
     """Make the active calibrator's own traffic the reference. `artifact` is for a model that has none yet."""
     name = service.model_name(model_version)
-    edges = service.window(name, start, end, _DEFAULT_WINDOW_HOURS)
+    edges = service.window(name, start, end, _DEFAULT_WINDOW_HOURS, now)
     has_baseline = name in service.catalog.versions
     if artifact and has_baseline:
         raise CalmonError(f"{name} has a baseline, so leave out --classes and --temperature")

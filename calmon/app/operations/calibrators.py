@@ -14,7 +14,7 @@ from calmon.schemas.responses import ListedCalibrator
 from calmon.schemas.runs import Run
 
 
-@operation("GET", "/v1/calibrators")
+@operation("GET", "/v1/calibrators", reads_records=False)
 def calibrators(service: Service, now: float, model_version: str | None = None) -> list[ListedCalibrator]:
     """Every calibrator, with its status and why it has it."""
     catalog = service.catalog
@@ -22,7 +22,7 @@ def calibrators(service: Service, now: float, model_version: str | None = None) 
     return [row for model in models for row in calibrator_rows(model)]
 
 
-@operation("GET", "/v1/calibrator", results=[Artifact])
+@operation("GET", "/v1/calibrator", results=[Artifact], reads_records=False)
 def calibrator(
     service: Service, now: float, model_version: str | None = None, version: str | None = None
 ) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def calibrator(
     return msgspec.json.decode(dump_artifact(artifact))  # with its checksum, so that a router can load it
 
 
-@operation("POST", "/v1/promote")
+@operation("POST", "/v1/promote", reads_records=False)
 def promote(service: Service, now: float, version: str, model_version: str | None = None) -> Artifact:
     """Make a calibrator active. It is on probation like any other, unless it is then pinned."""
     with service.registry.change(service.model_name(model_version), now) as change:
@@ -40,7 +40,7 @@ def promote(service: Service, now: float, version: str, model_version: str | Non
     return change.model.active
 
 
-@operation("POST", "/v1/rollback")
+@operation("POST", "/v1/rollback", reads_records=False)
 def rollback(service: Service, now: float, model_version: str | None = None) -> Artifact:
     """Return to the calibrator that was active before the last promotion."""
     with service.registry.change(service.model_name(model_version), now) as change:
@@ -48,7 +48,7 @@ def rollback(service: Service, now: float, model_version: str | None = None) -> 
     return change.model.active
 
 
-@operation("POST", "/v1/pin")
+@operation("POST", "/v1/pin", reads_records=False)
 def pin(
     service: Service, now: float, pinned: bool = True, version: str | None = None, model_version: str | None = None
 ) -> Artifact:

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from calmon.app.operations.operation import Time, operation
 from calmon.app.service import Service
 from calmon.jobs.status import status_of
 from calmon.reports.hourly import hourly_records
 from calmon.reports.ranges import LABEL_SOURCE_FIELD, check_grouping, range_reports, with_named_column
 from calmon.schemas.figures import HourlyRecord, LabelSourceRecord, RangeRecord, SegmentRecord
+from calmon.schemas.status import Status
 from calmon.schemas.times import hours_between
 
 _DEFAULT_REPORT_HOURS = 30 * 24
@@ -40,14 +43,17 @@ def metrics(
         return [report.overall(service.config, service.database) for report in reports]
     if by == LABEL_SOURCE_FIELD:
         return [record for report in reports for record in report.label_sources()]
-    check_grouping(service.database, service.config, by)
+    check_grouping(service.history, service.config, by)
     return [with_named_column(record) for report in reports for record in report.segments(by)]
 
 
-@operation("GET", "/v1/status")
+@operation("GET", "/v1/status", results=[Status])
 def status(service: Service, now: float) -> dict[str, Any]:
     """Model versions, record counts, lag, the outbox, and whatever is failing."""
-    return status_of(service, now) | service.runtime()
+    stored = status_of(service, now)
+    if problem := service.inbox.problem:
+        stored.warnings.insert(0, problem)
+    return msgspec.to_builtins(stored) | service.runtime()
 
 
 @operation("GET", "/local/report")
@@ -58,5 +64,5 @@ def report(
     from calmon.dashboard.pages import report_page
 
     name = service.model_name(model_version)
-    edges = service.window(name, start, end, _DEFAULT_REPORT_HOURS)
+    edges = service.window(name, start, end, _DEFAULT_REPORT_HOURS, now)
     return report_page(service, now, name, edges, service.runtime()).encode()

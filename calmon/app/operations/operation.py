@@ -29,6 +29,8 @@ class Operation:
     function: Callable[..., Any]
     results: Sequence[Any]
     """The types that the result may have, as OpenAPI describes them."""
+    reads_records: bool
+    """Whether its result depends on the records, so that those still waiting are joined first."""
 
     @property
     def access(self) -> Access:
@@ -49,19 +51,22 @@ class Operation:
         return msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True, rename=WIRE_NAMES)
 
     def __call__(self, service: Service, now: float, given: Mapping[str, Any]) -> Any:
-        """Run it on all that was acknowledged so far. `given` may hold numbers and flags as text, as a query does."""
+        """Check the parameters and run it. `given` may hold numbers and flags as text, as a query does."""
         try:
             parameters = msgspec.convert(given, self.parameters, strict=False)
         except msgspec.ValidationError as error:
             raise CalmonError(str(error)) from None
-        service.catch_up(now)
+        if self.reads_records:
+            service.catch_up(now)
         return self.function(service, now, **msgspec.structs.asdict(parameters))
 
 
 OPERATIONS: dict[tuple[str, str], Operation] = {}
 
 
-def operation(method: str, path: str, results: Sequence[Any] = ()) -> Callable[[Function], Function]:
+def operation(
+    method: str, path: str, results: Sequence[Any] = (), reads_records: bool = True
+) -> Callable[[Function], Function]:
     """Register a function as an operation. Its docstring is its summary in OpenAPI and in the docs.
 
     `results` stands in for the return annotation where that cannot say what the JSON holds.
@@ -69,7 +74,7 @@ def operation(method: str, path: str, results: Sequence[Any] = ()) -> Callable[[
 
     def register(function: Function) -> Function:
         annotation = inspect.signature(function).return_annotation
-        OPERATIONS[method, path] = Operation(method, path, function, results or [annotation])
+        OPERATIONS[method, path] = Operation(method, path, function, results or [annotation], reads_records)
         return function
 
     return register

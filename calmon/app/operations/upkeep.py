@@ -8,9 +8,10 @@ import msgspec
 from calmon.app.operations.operation import operation
 from calmon.app.service import Service
 from calmon.schemas.responses import Reloaded
+from calmon.storage import requests
 
 
-@operation("POST", "/v1/reload")
+@operation("POST", "/v1/reload", reads_records=False)
 def reload(service: Service, now: float) -> Reloaded:
     """Read the config file again. If it is faulty, the old one stays in force."""
     service.reload()
@@ -21,16 +22,15 @@ def reload(service: Service, now: float) -> Reloaded:
 def setup(service: Service, now: float) -> dict[str, Any]:
     """What a command needs to parse and to backtest as the daemon would."""
     config = msgspec.structs.replace(service.config, receivers={}, routes=[])
-    ((stored,),) = service.database.rows("SELECT count(*) FROM requests")
     return {
-        "stored": stored,
+        "stored": requests.count(service.database),
         "config": config,
         "settings": service.pipeline.settings,
         "models": service.catalog.versions,
     }
 
 
-@operation("POST", "/local/backup")
+@operation("POST", "/local/backup", reads_records=False)
 def backup(service: Service, now: float, path: str) -> None:
     """Write a consistent copy of the database to a path on the daemon's machine."""
     service.database.backup(Path(path))

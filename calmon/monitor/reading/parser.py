@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import replace
+from collections.abc import Sequence
 from zoneinfo import ZoneInfo
 
 import duckdb
@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calmon.calibration.sample import NO_VALUE
+from calmon.calibration.sample import NO_VALUE, Categories
 from calmon.calibration.scores import Array
 from calmon.data.catalog import Catalog
 from calmon.data.columns import (
-    LABELS,
-    REQUESTS,
+    ABSENT,
     SEGMENT,
+    categories,
     flags,
     names_column,
     present,
@@ -43,11 +43,12 @@ REJECTS = pa.schema(
         "source": pa.string(),
         "position": pa.int64(),
         "reason": pa.string(),
+        "replayable": pa.bool_(),
         "record": pa.binary(),
         "envelope": pa.string(),
     }
 )
-_OVERSIZED_BYTES_KEPT = 4096
+_OVERSIZED_BYTES_KEPT = 4096  # enough to tell what the record was
 _RECORD_FAULTS = (ValueError, LookupError, TypeError, ArithmeticError, duckdb.DataError, duckdb.InvalidInputException)
 
 log = logging.getLogger(__name__)
@@ -82,10 +83,7 @@ class Parser:
             return self._parse(chunk, catalog, now)
         except _RECORD_FAULTS:
             log.exception("a record from %s could not be processed", chunk.source)
-            culprits = dict.fromkeys(
-                self._culprits(chunk, np.arange(len(chunk)), catalog, now), "calmon failed on this record"
-            )
-            return self._parse(replace(chunk, refused=chunk.refused | culprits), catalog, now)
+            return self._parse(chunk, catalog, now, self._culprits(chunk, np.arange(len(chunk)), catalog, now))
 
     def _culprits(self, chunk: Chunk, rows: Array, catalog: Catalog, now: float) -> list[int]:
         try:
@@ -96,8 +94,10 @@ class Parser:
             return [row for half in np.array_split(rows, 2) for row in self._culprits(chunk, half, catalog, now)]
         return []
 
-    def _parse(self, chunk: Chunk, catalog: Catalog, now: float) -> Parsed:
+    def _parse(self, chunk: Chunk, catalog: Catalog, now: float, culprits: Sequence[int] = ()) -> Parsed:
         verdicts = Verdicts(len(chunk))
+        for row in culprits:
+            verdicts.reject_one(row, "calmon failed on this record")
         text = checked_text(chunk, verdicts)
         batch = Extracted(self._extract(chunk, text, verdicts), text, self._fields, verdicts)
         for field in set(NUMBERS) & set(batch.table.column_names):
@@ -120,16 +120,11 @@ class Parser:
         if self.kind == "inference":
             _check_classes(rows, catalog, verdicts)
         rows = rows if verdicts.good.all() else rows.filter(verdicts.good)
-        ids: tuple[str, ...] = ()
         if self.kind != "validation":
-            ids = tuple(rows["request_id"][:3].to_pylist()) if self.kind == "inference" else ()
             rows = rows.append_column("key", pa.array(keys_of(whole(rows["request_id"]))))
-            layout = REQUESTS if self.kind == "inference" else LABELS
-            rows = rows.select([*layout.names, *(name for name in rows.column_names if name.startswith(SEGMENT))])
         rejected = np.array(sorted(verdicts.reasons), np.intp)
-        return Parsed(
-            self.kind, rows, _rejects(chunk, rejected, verdicts), verdicts.good, rejected, verdicts.empty, ids
-        )
+        rejects = _rejects(chunk, rejected, verdicts)
+        return Parsed(self.kind, rows, rejects, verdicts.empty, good=verdicts.good, rejected=rejected)
 
     def _extraction_sql(self) -> str:
         structure, expressions = self._fields.extraction()
@@ -198,7 +193,7 @@ class Parser:
         return {
             "request_id": ids,
             "time": pa.array(times // 1000),
-            "model": names["model_version"],
+            "model_version": names["model_version"],
             "calibrator": names["calibrator_version"],
             "top": names["top_intent"],
             "confidence": confidence,
@@ -213,8 +208,11 @@ class Parser:
         ids, (times, timed) = batch.ids(), self._times(batch, now)
         label = batch.label("resolved_intent", catalog)
         source = names_column(batch.names("label_source"))
+        # Feedback may use these two names for something else, so a value that names no model is ignored.
+        address = {field: names_column(_hints(batch.table[field])) for field in ("model", "model_version")}
         self._skip_unlabelled(batch, "resolved_intent", label)
-        return {"request_id": ids, "label_time": pa.array(times, mask=~timed), "label": label, "source": source}
+        when = {"label_time": pa.array(times, mask=~timed), "dated": pa.array(timed)}
+        return {"request_id": ids, "label": label, "source": source} | when | address
 
     def _validation(self, batch: Extracted, logits: pa.Array) -> dict[str, pa.Array]:
         batch.verdicts.reject(~present(logits), "the record needs logits, probabilities or score")
@@ -234,14 +232,21 @@ class Parser:
         batch.verdicts.skip(unlabelled)
 
 
+def _hints(column: pa.ChunkedArray) -> Categories:
+    """A column of names that rejects nothing. One that is too long to be a name is left out."""
+    given = categories(column)
+    return given.renamed(name.strip() if len(name) <= limits.NAME_CHARACTERS else ABSENT for name in given.names)
+
+
 def _check_classes(rows: pa.Table, catalog: Catalog, verdicts: Verdicts) -> None:
+    """Reject the requests whose scores do not fit their model version's classes."""
     if rows["logits"].null_count == len(rows):
         return
-    for group in catalog.groups(rows.select(["model", "calibrator", "logits", "names"])):
+    for group in catalog.groups(rows.select(["model_version", "calibrator", "logits", "names"])):
         if group.model:
             misfits = np.zeros(len(rows), bool)
             misfits[group.places] = present(group.rows["logits"]) & ~aligned(group.rows, group.model.classes)[0]
-            classes = f"the {len(group.model.classes)} classes of {group.model.baseline.model_version}"
+            classes = f"the {len(group.model.classes)} classes of {group.model.name}"
             verdicts.reject(misfits, f"the scores do not match {classes}, in number or by name")
 
 
@@ -253,6 +258,7 @@ def _rejects(chunk: Chunk, rows: Array, verdicts: Verdicts) -> pa.Table:
         pa.repeat(chunk.source, len(rows)),
         chunk.positions[rows],
         [verdicts.reasons[row] for row in rows.tolist()],
+        [row not in chunk.refused for row in rows.tolist()],
         [record[:_OVERSIZED_BYTES_KEPT] if len(record) > limits.RECORD_BYTES else record for record in records],
         [json.dumps(chunk.envelope(row)) if chunk.envelope else None for row in rows.tolist()],
     ]

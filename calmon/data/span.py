@@ -1,0 +1,38 @@
+"""The hours that traffic covers, which a few wrong timestamps must not stretch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from calmon.schemas.times import hour_after
+
+# At each end, this many requests may be strays, though at most a hundredth of all.
+_MOST_STRAYS = 50
+_STRAY_SHARE = 0.01
+# Among so few requests, none is a stray.
+_FEW_REQUESTS = 10
+# A stray lies beyond a silence of twice the longest within the traffic. A few hours may be a restart, and a day is not.
+_SILENCE_HOURS = (6, 24)
+
+
+def span_of(requests_by_hour: Sequence[tuple[int, float]], now: float) -> tuple[int, int] | None:
+    """From the first hour to just after the newest, of ascending (hour, requests) pairs.
+
+    Hours that have not begun by `now` count only if there are no others. Nor do a few requests far from the rest.
+    """
+    begun = [pair for pair in requests_by_hour if pair[0] < hour_after(now)] or requests_by_hour
+    if not begun:
+        return None
+    hours, counts = np.array(begun).T
+    running = counts.cumsum()
+    total = running[-1]
+    strays = min(_MOST_STRAYS, max(total * _STRAY_SHARE, 1)) if total > _FEW_REQUESTS else 0
+    first = int(np.searchsorted(running, strays, "right"))
+    last = int(np.searchsorted(running, total - strays))
+    steps = np.diff(hours)
+    silence = np.clip(2 * steps[first:last].max(initial=0), *_SILENCE_HOURS)
+    while first > 0 and steps[first - 1] <= silence:
+        first -= 1
+    while last < len(steps) and steps[last] <= silence:
+        last += 1
+    return int(hours[first]), int(hours[last]) + 1

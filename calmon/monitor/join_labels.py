@@ -1,0 +1,114 @@
+"""The join's second half: storing each new label once, and bringing the matches of its id up to date."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calmon.calibration.scores import Array
+from calmon.data.columns import (
+    MATCHES,
+    STORED_LABELS,
+    LabelOutcome,
+    among,
+    factorize,
+    numbers,
+    replaced,
+    row_groups,
+    stacked,
+)
+from calmon.monitor.matching import match
+from calmon.monitor.models import Models
+from calmon.monitor.sum_updates import SumUpdates
+from calmon.storage import labels, matches, requests
+from calmon.storage.intake import Fates
+from calmon.storage.session import Session
+
+_CONTENT = ["key", "label", "source", "model", "model_version"]
+# Each pass over some keys scans the stored requests' keys once, and holds about 300 bytes for each label.
+_KEYS_AT_ONCE = 300_000
+
+
+class Joined(NamedTuple):
+    """How many of the new labels were no repeats, and how many labels found their request, after what delay."""
+
+    stored: int
+    fates: Fates
+
+
+def join_labels(
+    session: Session, new: pa.Table | None, other_keys: Array, models: Models, now: float, updates: SumUpdates
+) -> Joined:
+    """Store the `new` labels, and match them and all others under their keys and under `other_keys`."""
+    new_keys = other_keys[:0] if new is None else numbers(new["key"])
+    stored = labels.with_keys(session, np.r_[new_keys, other_keys])
+    known = stored if new is None else _with_new(stored, new, now)
+    if not len(known):
+        return Joined(0, Fates())
+    matching = match(known, requests.first_scorings(session, numbers(known["key"])), models)
+    was_matched = numbers(known["outcome"]) == LabelOutcome.MATCHED
+    known = replaced(known, outcome=matching.outcomes)
+
+    lost, gained = _differences(stored, known)
+    if len(lost):
+        labels.remove(session, numbers(lost["key"]))
+    labels.add(session, known.filter(gained | among(known["key"], lost["key"])))
+
+    old = matches.with_keys(session, numbers(stored["key"])) if len(stored) else MATCHES.empty_table()
+    lost, gained = _differences(old, matching.matches)
+    if len(lost):
+        matches.remove(session, numbers(lost["key"]))
+        updates.change_labels(lost, -1)
+    matches.add(session, matching.matches.filter(gained | among(matching.matches["key"], lost["key"])))
+    updates.change_labels(matching.matches.filter(gained), 1)
+
+    found = (matching.outcomes == LabelOutcome.MATCHED) & ~was_matched
+    return Joined(len(known) - len(stored), Fates(int(found.sum()), float(matching.delays[found].sum())))
+
+
+def match_all_again(session: Session, models: Models, updates: SumUpdates) -> None:
+    """Bring every match up to date, after versions were sorted into models in another way."""
+    keys = numbers(labels.keys(session)["key"])
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        join_labels(session, None, keys[start : start + _KEYS_AT_ONCE], models, 0, updates)
+
+
+def _with_new(stored: pa.Table, new: pa.Table, now: float) -> pa.Table:
+    """The stored labels, then the new ones that are no repeats.
+
+    A dated label repeats one with the same content and time. An undated one repeats any with the same content, and
+    makes that the latest word on its request again.
+    """
+    new = replaced(
+        new,
+        last_time=pa.nulls(len(new), pa.int64()),
+        received=pa.repeat(int(now), len(new)),
+        outcome=np.full(len(new), LabelOutcome.WAITING, np.int8),
+    )
+    both = stacked([stored, new.select(STORED_LABELS.names)]).combine_chunks()
+    if len(factorize(numbers(both["key"]))[0]) == len(both):
+        return both
+    rows = np.arange(len(both))
+    undated = ~numbers(both["dated"].fill_null(True)) & (rows >= len(stored))
+    original = np.where(undated, _first_alike(both, _CONTENT), _first_alike(both, [*_CONTENT, "label_time"]))
+    times = numbers(both["label_time"])
+    last = numbers(pc.coalesce(both["last_time"], both["label_time"])).copy()
+    np.maximum.at(last, original, times)
+    return replaced(both, last_time=pa.array(last, mask=last == times)).filter(original == rows)
+
+
+def _first_alike(rows: pa.Table, columns: list[str]) -> Array:
+    """For each row, the first that has the same values in `columns`."""
+    groups = row_groups(rows.select(columns))
+    return np.unique(groups, return_index=True)[1][groups]
+
+
+def _differences(old: pa.Table, new: pa.Table) -> tuple[pa.Table, Array]:
+    """The rows of `old` that `new` lacks, and which rows of `new` are not in `old`."""
+    if not len(old):
+        return old, np.ones(len(new), bool)
+    groups = row_groups(stacked([old, new]).combine_chunks())
+    before = groups[: len(old)]
+    after = groups[len(old) :]
+    return old.filter(~np.isin(before, after)), ~np.isin(after, before)

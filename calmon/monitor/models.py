@@ -1,0 +1,136 @@
+"""Which versions make up each model, and which model a label is for.
+
+A model is a task, such as routing intents or scoring fraud. Its versions share labels, and different models never do.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calmon.calibration.sample import Categories
+from calmon.calibration.scores import Array
+from calmon.data.catalog import Catalog
+from calmon.data.columns import ABSENT, categories
+from calmon.monitor.classes import class_indices, fold
+
+UNCLASSED = -1
+"""In place of a model: a version whose classes are unknown, and which may therefore belong to any."""
+
+
+class _ClassList(NamedTuple):
+    names: frozenset[str]
+    complete: bool
+    """True from a baseline. Otherwise they are the names that the version has logged so far."""
+
+
+@dataclass(frozen=True)
+class Models:
+    """The known versions, sorted into models. A model is an index into `classes`."""
+
+    of_version: Mapping[str, int] = field(default_factory=dict)
+    classes: Sequence[tuple[str, ...]] = ()
+    declared: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The config's patterns of versions, by model name. These are the first models, in this order."""
+
+    @classmethod
+    def of(
+        cls, catalog: Catalog, seen: Mapping[str, Collection[str]], declared: Mapping[str, Sequence[str]]
+    ) -> "Models":
+        """Sort the versions that have a baseline or have been `seen` with some classes."""
+        listed = {name: set(names) - {ABSENT} for name, names in seen.items()}
+        listed |= {name: set(model.classes) for name, model in catalog.versions.items()}
+        members: list[list[str]] = [[] for _ in declared]
+        undeclared = {}
+        for name in sorted(listed):
+            if (model := _declared_model(name, declared)) is not None:
+                members[model].append(name)
+            elif listed[name]:
+                undeclared[name] = _ClassList(frozenset(map(fold, listed[name])), name in catalog.versions)
+        members += _grouped_by_classes(undeclared)
+        return cls(
+            of_version={name: model for model, names in enumerate(members) for name in names},
+            classes=[_classes_of(names, listed, catalog) for names in members],
+            declared=declared,
+        )
+
+    def joins_differ_from(self, other: "Models") -> bool:
+        """Whether a label could belong to other requests under `other`. With one model, it is always that model's."""
+        return self != other and max(len(self.classes), len(other.classes)) > 1
+
+    def of_versions(self, versions: Categories) -> Array:
+        """The model of each row's version."""
+        return np.array([self._model_of(name) for name in versions.names], np.intp)[versions.codes]
+
+    def claims(self, labels: pa.Table, rows: Array, models: Array) -> Array:
+        """Whether the label at each of `rows` may be for the model beside it.
+
+        A label that names a known model or version is for that model. Else it is for those that have its class, and
+        if none has, for any.
+        """
+        if len(self.classes) <= 1:
+            return np.ones(len(rows), bool)
+        named = self._named(labels)[rows]
+        label = categories(labels["label"])
+        has_class = np.array([class_indices(label.names, classes) >= 0 for classes in self.classes])
+        unknown = np.array([not classes for classes in self.classes])
+        may_own = has_class | unknown[:, None] | ~has_class.any(0)
+        by_class = may_own[models, label.codes[rows]]
+        return (models == UNCLASSED) | np.where(named == UNCLASSED, by_class, named == models)
+
+    def _named(self, labels: pa.Table) -> Array:
+        """The model that each label names by `model_version` or by `model`, if any."""
+        names = categories(labels["model"])
+        declared = {name: model for model, name in enumerate(self.declared)}
+        by_name = np.array([declared.get(name, self.of_version.get(name, UNCLASSED)) for name in names.names], np.intp)
+        by_version = self.of_versions(categories(labels["model_version"]))
+        return np.where(by_version == UNCLASSED, by_name[names.codes], by_version)
+
+    def _model_of(self, version: str) -> int:
+        model = self.of_version.get(version)
+        if model is None and version != ABSENT:
+            model = _declared_model(version, self.declared)
+        return UNCLASSED if model is None else model
+
+
+def _declared_model(version: str, declared: Mapping[str, Sequence[str]]) -> int | None:
+    """The first model with a pattern that matches."""
+    for model, patterns in enumerate(declared.values()):
+        if any(version == pattern or fnmatchcase(version, pattern) for pattern in patterns):
+            return model
+    return None
+
+
+def _grouped_by_classes(versions: Mapping[str, _ClassList]) -> list[list[str]]:
+    """Versions are one model if a chain of alike ones links them, as when each release adds a class."""
+    group_of = {name: [name] for name in versions}
+    for first, second in combinations(versions, 2):
+        if group_of[first] is not group_of[second] and _alike(versions[first], versions[second]):
+            merged = group_of[first] + group_of[second]
+            group_of.update(dict.fromkeys(merged, merged))
+    return [sorted(group) for name, group in group_of.items() if name == min(group)]
+
+
+def _alike(first: _ClassList, second: _ClassList) -> bool:
+    """Whether two versions share most of their classes. A list that is still growing is judged on what it has."""
+    shared = len(first.names & second.names)
+    sizes = [len(each.names) for each in (first, second)]
+    if first.complete and second.complete:
+        return shared > max(sizes) / 2
+    if first.complete or second.complete:
+        return shared > len((second if first.complete else first).names) / 2
+    return shared >= min(sizes) / 2 or max(sizes) == 1  # one prediction each tells nothing
+
+
+def _classes_of(versions: Sequence[str], listed: Mapping[str, set[str]], catalog: Catalog) -> tuple[str, ...]:
+    """All classes of these versions. A baseline's order is kept, since it says which class "true" and 1 name."""
+    ordered = [
+        name for version in versions if version in catalog.versions for name in catalog.versions[version].classes
+    ]
+    logged = sorted(name for version in versions for name in listed[version])
+    spellings = {fold(name): name for name in [*ordered, *logged][::-1]}
+    return tuple(dict.fromkeys([*ordered, *(spellings[fold(name)] for name in logged)]))

@@ -1,0 +1,59 @@
+"""The monitor's own state, as `calmon status` and `GET /v1/status` give it."""
+
+from msgspec import Struct
+
+from calmon.schemas.records import Counts
+
+
+class VersionStatus(Struct):
+    """One model version. `adopted` is the share of the last two hours' requests that log the active calibrator."""
+
+    model_version: str
+    requests: int
+    labels: int
+    newest_hour: str | None
+    calibrator_version: str | None
+    temperature: float | None
+    adopted: float | None
+    pinned: bool
+    retired: bool
+    last_refit: str | None
+    last_outcome: str | None
+
+
+class StreamStatus(Counts):
+    """What became of a stream's records, and the last hour in which one was stored."""
+
+    last_hour: str | None = None
+
+
+class LabelStatus(Struct):
+    """What became of the stored labels. One that is `set_aside` could belong to more than one request."""
+
+    matched: int
+    unmatched: int
+    expired_unmatched: int
+    delay_seconds_sum: float
+    set_aside: int
+
+
+class ReceiverStatus(Struct):
+    """The messages that wait for a receiver."""
+
+    waiting: int
+    oldest_seconds: float
+
+
+class Status(Struct):
+    """What the monitor holds, what it rejected, and what it has yet to deliver."""
+
+    models: list[VersionStatus]
+    streams: dict[str, StreamStatus]
+    labels: LabelStatus
+    quarantined: int
+    quarantine_reasons: dict[str, int]
+    quarantine_dropped: int
+    """Rejects that a full quarantine has dropped."""
+    receivers: dict[str, ReceiverStatus]
+    firing: int
+    warnings: list[str]

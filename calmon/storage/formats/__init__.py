@@ -1,0 +1,1 @@
+"""Each format of the database, and the migrations between them."""

@@ -1,0 +1,95 @@
+"""Creating a database, telling its format, and bringing an older one up to date.
+
+A file is only ever built under another name and then renamed into place. So a crash at any moment leaves either the
+old file, whole, or the new one.
+"""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+
+import duckdb
+
+from calmon.errors import CalmonError
+from calmon.storage.formats import to_format_2
+from calmon.storage.session import SETTINGS, Session, literal
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+
+Migration = Callable[[Session, str], None]
+"""Fills an empty database from the one attached as `old`. It is given the new format's schema, to run."""
+_MIGRATIONS: Mapping[int, Migration] = {2: to_format_2.migrate}
+
+
+def format_of(path: Path) -> int:
+    """The file's format version. One that this release cannot read is refused, without writing to it."""
+    with path.open("rb") as file:  # given a CSV or Parquet file, DuckDB would make a database of it
+        if file.read(12)[8:] != b"DUCK":
+            raise CalmonError(f"{path} is not a calmon database")
+    try:
+        with duckdb.connect(path, read_only=True, config=SETTINGS) as connection:
+            (version,) = connection.execute("SELECT body::INT FROM documents WHERE name = 'format'").fetchall()[0]
+    except (duckdb.Error, IndexError) as error:
+        raise CalmonError(f"cannot open {path} as a calmon database: {str(error).splitlines()[0]}") from None
+    if version > FORMAT_VERSION:
+        raise CalmonError(f"{path} has format {version}; this calmon reads up to {FORMAT_VERSION}. Upgrade calmon")
+    return version
+
+
+def create(path: Path) -> None:
+    """Write an empty database of the current format."""
+    with _building(path, FORMAT_VERSION) as session:
+        session.run(_schema(FORMAT_VERSION))
+
+
+def upgrade(source: Path, target: Path) -> None:
+    """Write `source` to `target` in the current format, one format at a time. They may be the same file."""
+    for version in range(format_of(source) + 1, FORMAT_VERSION + 1):
+        log.info("migrating %s to format %d", source, version)
+        try:
+            if source == target:
+                _fold_log(source)
+            with _building(target, version) as session:
+                session.run(f"ATTACH {literal(str(source))} AS old (READ_ONLY, TYPE duckdb)")
+                _MIGRATIONS[version](session, _schema(version))
+        except (duckdb.Error, OSError) as error:
+            raise CalmonError(
+                f"cannot migrate {source} to format {version}, which needs room for a second copy; "
+                f"it is unchanged: {str(error).splitlines()[0]}"
+            ) from None
+        source = target
+
+
+def _schema(version: int) -> str:
+    return files(__package__).joinpath(f"schema_{version}.sql").read_text("utf-8")
+
+
+def _fold_log(path: Path) -> None:
+    """Move the write-ahead log into the file, or DuckDB would later replay it on the file's replacement."""
+    with duckdb.connect(path, config=SETTINGS) as connection:
+        connection.execute("CHECKPOINT")
+
+
+@contextmanager
+def _building(path: Path, version: int) -> Iterator[Session]:
+    """A session on an empty database that replaces `path` once the block has succeeded."""
+    partial = path.with_suffix(".new")
+    leftovers = (partial, path.with_suffix(".new.wal"))
+    for leftover in leftovers:
+        leftover.unlink(missing_ok=True)
+    try:
+        with duckdb.connect(partial, config=SETTINGS) as connection:
+            os.chmod(partial, 0o600)
+            connection.execute("SET enable_progress_bar = false")
+            yield Session(connection)
+            connection.execute("INSERT INTO documents VALUES ('format', $1)", [str(version)])
+            connection.execute("CHECKPOINT")
+        partial.replace(path)
+    finally:
+        for leftover in leftovers:
+            leftover.unlink(missing_ok=True)

@@ -1,0 +1,87 @@
+"""The past as the database has it."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from calmon.calibration.scores import Array
+from calmon.data.catalog import CalibratorFilter
+from calmon.data.columns import SEGMENT, rows_of_keys
+from calmon.data.cube import Cube
+from calmon.data.history import ALL_TRAFFIC, Arrivals, Gap, IdReuse, Timeline, Unmatched
+from calmon.data.span import span_of
+from calmon.storage import intake, labels, matches, offsets, requests, sampled_ids, sums
+from calmon.storage.session import Reader
+
+_LABEL_NAMES_LISTED = 20
+
+
+class StoredHistory:
+    """A `History`, with the further questions that reports ask. On a transaction, it sees that one's writes."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def cube(
+        self,
+        model: str,
+        fields: Sequence[str],
+        edges: Sequence[int],
+        served: CalibratorFilter = ALL_TRAFFIC,
+        flat: bool = False,
+        only: str | None = None,
+    ) -> Cube:
+        """As `History.cube`. `only` keeps one value of the fields."""
+        return sums.cube(self._reader, model, fields, edges, served, flat, only)
+
+    def timeline(self, start: int, end: int) -> Timeline:
+        """As `History.timeline`."""
+        return sums.timeline(self._reader, start, end)
+
+    def span(self, model: str | None, now: float) -> tuple[int, int] | None:
+        """As `History.span`."""
+        return span_of(sums.requests_by_hour(self._reader, model), now)
+
+    def arrivals(self, start: int, end: int) -> Arrivals:
+        """As `History.arrivals`."""
+        return intake.arrivals(self._reader, start, end)
+
+    def gaps(self) -> list[Gap]:
+        """As `History.gaps`."""
+        return offsets.GAPS.read(self._reader)
+
+    def unmatched(self, since: float = 0, before: float | None = None) -> Unmatched:
+        """As `History.unmatched`; by default, of all the stored labels."""
+        tally = labels.tally(self._reader, since, before)
+        return Unmatched(tally.labels, tally.waiting, tally.waiting_ids, sampled_ids.examples(self._reader))
+
+    def id_reuse(self, since: float = 0) -> IdReuse:
+        """As `History.id_reuse`; by default, of all the stored records."""
+        tally = labels.tally(self._reader, since)
+        sampled, reused = sampled_ids.reuse(self._reader, since)
+        return IdReuse(sampled, reused, tally.labels, tally.id_reused, tally.model_unclear)
+
+    def labelled(self, model: str, start: int, end: int, one_in: int = 1) -> pa.Table:
+        """As `History.labelled`."""
+        return matches.labelled(self._reader, model, start, end, one_in)
+
+    def request_ids(self, keys: Array) -> pa.Array:
+        """The id behind each key of a labelled request."""
+        found = labels.request_ids(self._reader, keys)
+        return found["request_id"].take(rows_of_keys(keys, found["key"]))
+
+    def hours(self, model: str | None = None) -> dict[str, list[int]]:
+        """For each model version, the hours that have requests."""
+        return sums.hours(self._reader, model)
+
+    def counts(self, model: str, field: str, start: int, end: int) -> dict[str, int]:
+        """The values of `field` with the most labels."""
+        return sums.label_counts(self._reader, model, field, start, end, _LABEL_NAMES_LISTED)
+
+    def calibrators(self, model: str, start: int, end: int) -> list[str]:
+        """The calibrator versions in a range's traffic."""
+        return sums.calibrators(self._reader, model, start, end)
+
+    def segment_fields(self) -> list[str]:
+        """Every field that requests were ever stored with."""
+        return [name.removeprefix(SEGMENT) for name in requests.segment_columns(self._reader)]

@@ -1,0 +1,85 @@
+"""Every distinct label, as it was sent, and whether it found its request."""
+
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from calmon.calibration.scores import Array
+from calmon.data.columns import STORED_LABELS, LabelOutcome
+from calmon.storage.session import Reader, Session
+
+_EXAMPLES = 3
+
+
+class Tally(NamedTuple):
+    """Labels by outcome, with a few ids of those that wait."""
+
+    labels: int
+    waiting: int
+    id_reused: int
+    model_unclear: int
+    waiting_ids: list[str]
+
+
+def with_keys(reader: Reader, keys: Array) -> pa.Table:
+    """The labels under these keys."""
+    found = reader.table("FROM labels SEMI JOIN wanted USING (key)", wanted=pa.table({"key": keys}))
+    return found.combine_chunks().cast(STORED_LABELS)
+
+
+def keys(reader: Reader) -> pa.Table:
+    """Each key that has a label."""
+    return reader.table("SELECT DISTINCT key FROM labels")
+
+
+def add(session: Session, rows: pa.Table) -> None:
+    """Store labels."""
+    session.append("labels", rows)
+
+
+def remove(session: Session, keys: Array) -> None:
+    """Delete all labels under these keys."""
+    session.run("DELETE FROM labels USING gone WHERE labels.key = gone.key", gone=pa.table({"key": keys}))
+
+
+def request_ids(reader: Reader, keys: Array) -> pa.Table:
+    """The `request_id` behind each of these keys that has a label."""
+    query = "SELECT key, any_value(request_id) AS request_id FROM labels SEMI JOIN wanted USING (key) GROUP BY key"
+    return reader.table(query, wanted=pa.table({"key": keys}))
+
+
+def tally(reader: Reader, received_since: float = 0, dated_before: float | None = None) -> Tally:
+    """Count the labels received since one time and dated before another, both in seconds."""
+    statement = f"""
+        SELECT count(*), count(*) FILTER (outcome = {LabelOutcome.WAITING}),
+            count(*) FILTER (outcome = {LabelOutcome.ID_REUSED}),
+            count(*) FILTER (outcome = {LabelOutcome.MODEL_UNCLEAR})
+        FROM labels WHERE received >= $1 AND ($2::DOUBLE IS NULL OR label_time < $2 * 1e6)"""
+    labels, waiting, id_reused, model_unclear = reader.rows(statement, int(received_since), dated_before)[0]
+    examples = (
+        f"SELECT max(request_id, {_EXAMPLES}) FROM labels WHERE outcome = {LabelOutcome.WAITING} AND received >= $1"
+    )
+    waiting_ids = reader.rows(examples, int(received_since))[0][0] if waiting else []
+    return Tally(labels, waiting, id_reused, model_unclear, waiting_ids or [])
+
+
+def expire_waiting(session: Session, received_before: float) -> int:
+    """Delete the labels that have waited for their request since before a time, and return how many."""
+    statement = f"DELETE FROM labels WHERE outcome = {LabelOutcome.WAITING} AND received < $1"
+    return session.rows(statement, received_before)[0][0]
+
+
+def remove_orphans(session: Session, purged_keys: pa.Table) -> int:
+    """Delete the labels of purged requests, and return how many of them had been set aside.
+
+    A label stays while it has a match left, as when a shadow version scored its request in the next hour. One that was
+    set aside goes, or it would then seem to belong to the request that remains.
+    """
+    orphans = f"""
+        SELECT key, label_time, outcome FROM labels SEMI JOIN purged USING (key)
+        ANTI JOIN (FROM matches SEMI JOIN purged USING (key)) USING (key, label_time)
+        WHERE outcome <> {LabelOutcome.WAITING}"""
+    gone = session.table(orphans, purged=purged_keys)
+    statement = "DELETE FROM labels USING gone WHERE labels.key = gone.key AND labels.label_time = gone.label_time"
+    session.run(statement, gone=gone)
+    return len(gone) - gone["outcome"].to_pylist().count(LabelOutcome.MATCHED)

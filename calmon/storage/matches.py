@@ -1,0 +1,38 @@
+"""Which label belongs to which request. Each row has both their times, and so the label's delay."""
+
+import pyarrow as pa
+
+from calmon.calibration.scores import Array
+from calmon.data.columns import MATCHES
+from calmon.schemas.times import HOUR_MS
+from calmon.storage import requests
+from calmon.storage.session import Reader, Session
+
+THINNED = "(key >> 8) % $4 = 0"
+"""Keeps about one request in `$4`. The key's lowest bits are left for the refit's folds."""
+
+
+def with_keys(reader: Reader, keys: Array) -> pa.Table:
+    """The matches under these keys."""
+    found = reader.table("FROM matches SEMI JOIN wanted USING (key)", wanted=pa.table({"key": keys}))
+    return found.combine_chunks().cast(MATCHES)
+
+
+def add(session: Session, rows: pa.Table) -> None:
+    """Store matches."""
+    session.append("matches", rows)
+
+
+def remove(session: Session, keys: Array) -> None:
+    """Delete all matches under these keys."""
+    session.run("DELETE FROM matches USING gone WHERE matches.key = gone.key", gone=pa.table({"key": keys}))
+
+
+def labelled(reader: Reader, model_version: str | None, start: int, end: int, one_in: int = 1) -> pa.Table:
+    """The requests of a range of hours that have a label, each with its latest, thinned to about one in `one_in`."""
+    query = f"""
+        SELECT requests.*, label, source FROM requests JOIN (
+            SELECT serial, label, source FROM matches WHERE latest AND time >= $2 AND time < $3 AND {THINNED}
+            AND ($1::VARCHAR IS NULL OR model_version = $1)
+        ) USING (serial) WHERE time >= $2 AND time < $3"""
+    return requests.typed(reader.table(query, model_version, int(start) * HOUR_MS, int(end) * HOUR_MS, one_in))

@@ -1,0 +1,155 @@
+"""Records that were rejected, kept whole so that they can be read again after a fix."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calmon.data.columns import numbers, replaced
+from calmon.schemas.responses import QuarantinedRecord
+from calmon.schemas.times import iso
+from calmon.storage import blobs
+from calmon.storage.session import Reader, Session
+
+# About what a row takes besides its record, so that the size limit also bounds a flood of tiny ones.
+_ROW_BYTES = 200
+_REASONS_LISTED = 10
+# HTTP bodies have no name, so the same line of two bodies is two records.
+_UNNAMED_SOURCE = "http"
+
+
+class Held(NamedTuple):
+    """One record in the quarantine."""
+
+    id: int
+    received: int
+    stream: str
+    source: str
+    position: int
+    reason: str
+    replayable: bool
+    """False where its JSON form no longer shows the fault, so that only a corrected file can bring it in."""
+    envelope: dict[str, str]
+    record: bytes
+
+
+def add(session: Session, stream: str, rejects: pa.Table, now: float) -> None:
+    """Store rejects. One that is already here from the same place, as when a file is loaded twice, is left out."""
+    size = len(rejects)
+    rejects = replaced(rejects, stream=pa.repeat(stream, size), received=pa.repeat(int(now), size))
+    places = replaced(rejects.select(["stream", "source", "position"]), digest=_digests(rejects), row=np.arange(size))
+    query = """
+        SELECT row FROM places SEMI JOIN (
+            FROM quarantine SEMI JOIN places USING (source, position) WHERE source <> $1
+        ) USING (stream, source, position, digest)"""
+    known = numbers(session.table(query, _UNNAMED_SOURCE, places=places)["row"])
+    append(session, rejects.filter(~np.isin(np.arange(size), known)))
+
+
+def append(session: Session, rejects: pa.Table) -> None:
+    """Store rejects that have their `stream` and `received`, as they are."""
+    ((first,),) = session.rows("SELECT coalesce(max(id), 0) + 1 FROM quarantine")
+    envelopes = [(text or "").encode() for text in rejects["envelope"].to_pylist()]
+    contents = [envelope + record for envelope, record in zip(envelopes, rejects["record"].to_pylist(), strict=True)]
+    rows = replaced(
+        rejects.drop_columns(["record", "envelope"]),
+        id=np.arange(first, first + len(rejects)),
+        digest=_digests(rejects),
+        size=[len(content) + _ROW_BYTES for content in contents],
+        envelope_size=[len(envelope) for envelope in envelopes],
+    )
+    session.append("quarantine", rows)
+    blobs.add(session, "quarantine_bytes", dict(enumerate(contents, first)))
+
+
+def trim(session: Session, most_bytes: int) -> int:
+    """Delete the oldest records until the rest take at most `most_bytes`, and return how many went."""
+    if session.rows("SELECT coalesce(sum(size), 0) FROM quarantine")[0][0] <= most_bytes:
+        return 0
+    query = "SELECT max(id) FROM (SELECT id FROM quarantine QUALIFY sum(size) OVER (ORDER BY id DESC) > $1)"
+    ((last,),) = session.rows(query, most_bytes)
+    return _delete(session, "id <= $1", last)
+
+
+def expire(session: Session, received_before: float) -> int:
+    """Delete the records that came before a time, and return how many."""
+    return _delete(session, "received < $1", received_before)
+
+
+def record_replay(session: Session, reasons: Mapping[int, str | None]) -> None:
+    """Give records the reason that a replay found for each, by id, and delete those for which it found none."""
+    passed = [number for number, reason in reasons.items() if reason is None]
+    _delete(session, "id IN (SELECT unnest($1::BIGINT[]))", passed)
+    found = pa.table({"id": list(reasons), "reason": pa.array(reasons.values(), pa.string())})
+    statement = """
+        UPDATE quarantine SET reason = found.reason FROM found
+        WHERE quarantine.id = found.id AND quarantine.reason <> found.reason"""
+    session.run(statement, found=found)
+
+
+def clear(session: Session) -> int:
+    """Delete every record, and return how many."""
+    return _delete(session, "true")
+
+
+def count(reader: Reader) -> int:
+    """How many records are held."""
+    return reader.rows("SELECT count(*) FROM quarantine")[0][0]
+
+
+def reasons(reader: Reader) -> dict[str, int]:
+    """The most common reasons, with how many records have each."""
+    statement = "SELECT reason, count(*) AS n FROM quarantine GROUP BY reason ORDER BY n DESC, reason LIMIT $1"
+    return dict(reader.rows(statement, _REASONS_LISTED))
+
+
+def listing(reader: Reader, limit: int) -> list[QuarantinedRecord]:
+    """The latest records, oldest first."""
+    statement = "SELECT coalesce(min(id), 0), coalesce(max(id), 0) FROM (FROM quarantine ORDER BY id DESC LIMIT $1)"
+    return [
+        QuarantinedRecord(
+            received=iso(held.received),
+            stream=held.stream,
+            source=held.source,
+            position=held.position,
+            reason=held.reason,
+            record=held.record.decode(errors="replace"),
+        )
+        for held in _between(reader, *reader.rows(statement, limit)[0])
+    ]
+
+
+def in_parts(reader: Reader, part_bytes: int) -> Iterator[list[Held]]:
+    """What is held now, oldest first, in parts of about `part_bytes`."""
+    statement = """
+        SELECT min(id), max(id) FROM (SELECT id, sum(size) OVER (ORDER BY id) // $1 AS part FROM quarantine)
+        GROUP BY part ORDER BY part"""
+    for first, last in reader.rows(statement, part_bytes):
+        yield _between(reader, first, last)
+
+
+def _between(reader: Reader, first: int, last: int) -> list[Held]:
+    statement = """
+        SELECT envelope_size, id, received, stream, source, position, reason, replayable FROM quarantine
+        WHERE id BETWEEN $1 AND $2 ORDER BY id"""
+    rows = reader.rows(statement, first, last)
+    contents = blobs.between(reader, "quarantine_bytes", first, last)
+    held = []
+    for envelope_size, number, *fields in rows:
+        content = contents.get(number, b"")
+        envelope = json.loads(content[:envelope_size] or b"{}")
+        held.append(Held._make([number, *fields, envelope, content[envelope_size:]]))
+    return held
+
+
+def _delete(session: Session, condition: str, *parameters: object) -> int:
+    session.run(f"DELETE FROM quarantine_bytes WHERE id IN (SELECT id FROM quarantine WHERE {condition})", *parameters)
+    return session.rows(f"DELETE FROM quarantine WHERE {condition}", *parameters)[0][0]
+
+
+def _digests(rejects: pa.Table) -> pa.Array:
+    digests = [hashlib.blake2b(record, digest_size=8).digest() for record in rejects["record"].to_pylist()]
+    return pa.array(digests, pa.binary())

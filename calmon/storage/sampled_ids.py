@@ -1,0 +1,57 @@
+"""The ids of a random part of each hour's requests. Other requests are stored by their key alone.
+
+Keys are hashes, so the `PER_HOUR` lowest of an hour and model version are a simple random sample of it, whatever the
+order of arrival. An id that is used again has the same key, and so tends to be in the sample both times.
+"""
+
+import pyarrow as pa
+
+from calmon.calibration.scores import Array
+from calmon.schemas.times import HOUR_MS
+from calmon.storage.session import Reader, Session
+
+# 12,000 a day allows an audit of a few thousand by stratum, and adds about a byte to a request at 18,000 an hour.
+PER_HOUR = 500
+_EXAMPLES = 3
+
+REUSED = "row_number() OVER (PARTITION BY key, model_version ORDER BY time, serial) > 1"
+"""Whether an earlier request of the same model version had the row's id."""
+
+
+def add(session: Session, rows: pa.Table) -> None:
+    """Store the ids of requests."""
+    session.append("sampled_ids", rows.select(["serial", "key", "time", "received", "model_version", "request_id"]))
+
+
+def remove(session: Session, serials: Array) -> None:
+    """Delete the ids of these requests."""
+    statement = "DELETE FROM sampled_ids USING gone WHERE sampled_ids.serial = gone.serial"
+    session.run(statement, gone=pa.table({"serial": serials}))
+
+
+def surplus(reader: Reader) -> pa.Table:
+    """The serials past the lowest `PER_HOUR` keys, in the hours that have gathered twice that from many batches."""
+    query = f"""
+        WITH hourly AS (SELECT serial, key, model_version, time // {HOUR_MS} AS hour FROM sampled_ids)
+        SELECT serial FROM hourly SEMI JOIN (
+            SELECT model_version, hour FROM hourly GROUP BY ALL HAVING count(*) > 2 * {PER_HOUR}
+        ) USING (model_version, hour)
+        QUALIFY rank() OVER (PARTITION BY model_version, hour ORDER BY key) > {PER_HOUR}"""
+    return reader.table(query)
+
+
+def examples(reader: Reader) -> list[str]:
+    """A few ids from among the latest, to show beside labels that match nothing."""
+    statement = f"SELECT request_id FROM sampled_ids ORDER BY received DESC, serial LIMIT {_EXAMPLES}"
+    return [request_id for (request_id,) in reader.rows(statement)]
+
+
+def reuse(reader: Reader, received_since: float) -> tuple[int, int]:
+    """How many ids were sampled since a time, and how many of them an earlier request had too."""
+    statement = f"""
+        SELECT count(*), count(*) FILTER (reused) FROM (
+            SELECT received, {REUSED} AS reused
+            FROM sampled_ids SEMI JOIN (SELECT key FROM sampled_ids WHERE received >= $1) USING (key)
+        ) WHERE received >= $1"""
+    sampled, reused = reader.rows(statement, int(received_since))[0]
+    return sampled, reused

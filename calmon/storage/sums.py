@@ -1,0 +1,147 @@
+"""Hourly counts and sums. Those of stored requests can be restated; those of purged ones are archived."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from calmon.calibration.cells import CELLS, MEASURES
+from calmon.data.catalog import CalibratorFilter
+from calmon.data.columns import categories, factorize, numbers
+from calmon.data.cube import OVERALL, Cube
+from calmon.data.history import Timeline
+from calmon.storage.session import Reader, Session
+
+SUMMED = ", ".join(f"sum({name}) AS {name}" for name in MEASURES)
+# No calibrator's name has this character, so a filter on no names can still be written as a list.
+_NO_CALIBRATOR = "\0"
+
+
+def add(session: Session, changes: pa.Table) -> None:
+    """Add to the sums. A negative row takes away."""
+    session.append("sums", changes)
+
+
+def clear(session: Session, model_version: str | None, start: int) -> None:
+    """Delete the sums of the stored requests from the hour `start`, so that they can be restated."""
+    statement = "DELETE FROM sums WHERE ($1::VARCHAR IS NULL OR model_version = $1) AND hour >= $2"
+    session.run(statement, model_version, start)
+
+
+def unmerged_rows(reader: Reader) -> int:
+    """How many rows were added since their hour was last merged."""
+    return reader.rows("SELECT count(*) FROM sums WHERE NOT merged")[0][0]
+
+
+def piled_hours(reader: Reader) -> list[tuple[int, int]]:
+    """The hours worth merging, with their rows: those in which over a quarter are new."""
+    return reader.rows("""
+        SELECT hour, count(*) FROM sums GROUP BY hour
+        HAVING count(*) FILTER (NOT merged) > count(*) / 4 ORDER BY hour""")
+
+
+def merge(session: Session, start: int, end: int) -> None:
+    """Add up the rows that have the same keys, in a range of hours."""
+    query = f"""
+        SELECT hour, model_version, calibrator, field, value, cell, {SUMMED}, true AS merged FROM sums
+        WHERE hour >= $1 AND hour < $2 GROUP BY ALL ORDER BY field, hour"""
+    merged = session.table(query, start, end)
+    session.run("DELETE FROM sums WHERE hour >= $1 AND hour < $2", start, end)
+    add(session, merged)
+
+
+def cube(
+    reader: Reader,
+    model_version: str,
+    fields: Sequence[str],
+    edges: Sequence[int],
+    served: CalibratorFilter,
+    flat: bool,
+    only: str | None,
+) -> Cube:
+    """Sums for `fields` between each pair of `edges`. `flat` adds all cells into one, and `only` keeps one value."""
+    widths = np.diff(edges)
+    if (widths == widths[0]).all():
+        period = f"(hour - $2) // {max(int(widths[0]), 1)}"
+    else:
+        period = " + ".join(f"(hour >= {int(edge)})::INT" for edge in edges[1:-1])
+    parameters: list[object] = [model_version, int(edges[0]), int(edges[-1]), only]
+
+    def placeholders(values: Sequence[str]) -> str:
+        first = len(parameters) + 1
+        parameters.extend(values)
+        return ", ".join(f"${place}" for place in range(first, first + len(values)))
+
+    query = f"""
+        SELECT {period} AS period, field, value, {"0" if flat else "cell"} AS stratum, {SUMMED} FROM all_sums
+        WHERE model_version = $1 AND hour >= $2 AND hour < $3 AND field IN ({placeholders([*fields, OVERALL])})
+        AND (calibrator IN ({placeholders(served.names or [_NO_CALIBRATOR])})) <> {served.others}
+        AND ($4::VARCHAR IS NULL OR value = $4 OR field = '')
+        GROUP BY ALL HAVING sum(requests) + sum(matched) + sum(labels) + sum(label_confidence) > 1e-9"""
+    sums = reader.table(query, *parameters)
+    field = categories(sums["field"])
+    value = categories(sums["value"])
+    pairs, pair_of_row = factorize(field.codes * len(value.names) + value.codes)
+    slices = [(field.names[code // len(value.names)], value.names[code % len(value.names)]) for code in pairs.tolist()]
+    index = (numbers(sums["period"]), pair_of_row, numbers(sums["stratum"]))
+    measures = np.array([numbers(sums[name]) for name in MEASURES])
+    return Cube.of(slices, len(widths), index, measures, 1 if flat else CELLS)
+
+
+def timeline(reader: Reader, start: int, end: int) -> Timeline:
+    """Requests and labels in each hour, for each model version and logged calibrator."""
+    statement = """
+        SELECT model_version, calibrator, list(hour - $1), list(requests), list(labels) FROM (
+            SELECT model_version, calibrator, hour, sum(requests) AS requests, sum(labels) AS labels FROM all_sums
+            WHERE field = '' AND hour >= $1 AND hour < $2 GROUP BY ALL HAVING sum(requests) > 0
+        ) GROUP BY ALL ORDER BY model_version, calibrator"""
+    rows = reader.rows(statement, start, end)
+    requests = np.zeros((len(rows), end - start))
+    labels = np.zeros((len(rows), end - start))
+    for row, (_, _, hours, hourly_requests, hourly_labels) in enumerate(rows):
+        requests[row, hours] = hourly_requests
+        labels[row, hours] = hourly_labels
+    return Timeline([(name, calibrator) for name, calibrator, *_ in rows], requests, labels)
+
+
+def hours(reader: Reader, model_version: str | None) -> dict[str, list[int]]:
+    """For each model version, the hours that have requests."""
+    statement = """
+        SELECT model_version, list(hour ORDER BY hour) FROM (
+            SELECT model_version, hour FROM all_sums WHERE field = '' AND ($1::VARCHAR IS NULL OR model_version = $1)
+            GROUP BY ALL HAVING sum(requests) > 0
+        ) GROUP BY model_version ORDER BY model_version"""
+    return dict(reader.rows(statement, model_version))
+
+
+def requests_by_hour(reader: Reader, model_version: str | None) -> list[tuple[int, float]]:
+    """Each hour that has requests, in order, with their number."""
+    statement = """
+        SELECT hour, sum(requests) AS n FROM all_sums WHERE field = '' AND ($1::VARCHAR IS NULL OR model_version = $1)
+        GROUP BY hour HAVING n > 0 ORDER BY hour"""
+    return reader.rows(statement, model_version)
+
+
+def totals(reader: Reader) -> dict[str, tuple[int, int, int]]:
+    """Each model version's requests, labels and newest hour, the busiest first."""
+    statement = """
+        SELECT model_version, sum(requests)::BIGINT AS n, sum(matched)::BIGINT, max(hour) FILTER (requests > 0)
+        FROM all_sums WHERE field = '' GROUP BY model_version HAVING n > 0 ORDER BY n DESC, model_version"""
+    return {name: (requests, labels, newest) for name, requests, labels, newest in reader.rows(statement)}
+
+
+def label_counts(reader: Reader, model_version: str, field: str, start: int, end: int, most: int) -> dict[str, int]:
+    """The `most` values of `field` with the most labels."""
+    statement = """
+        SELECT value, sum(labels)::BIGINT AS n FROM all_sums
+        WHERE model_version = $1 AND field = $2 AND hour >= $3 AND hour < $4
+        GROUP BY value HAVING n > 0 ORDER BY n DESC, value LIMIT $5"""
+    return dict(reader.rows(statement, model_version, field, start, end, most))
+
+
+def calibrators(reader: Reader, model_version: str, start: int, end: int) -> list[str]:
+    """The calibrator versions in a range's traffic."""
+    statement = """
+        SELECT DISTINCT calibrator FROM all_sums
+        WHERE model_version = $1 AND field = '' AND hour >= $2 AND hour < $3 ORDER BY calibrator"""
+    return [name for (name,) in reader.rows(statement, model_version, start, end)]
