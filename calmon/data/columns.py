@@ -109,6 +109,13 @@ def nullable(values: Array) -> pa.Array:
     return pa.array(values, mask=np.isnan(values))
 
 
+def only(column: Column, keep: Array) -> Column:
+    """A column that is null but for the rows to `keep`."""
+    if keep.all():
+        return column
+    return column.take(pa.array(np.arange(len(column)), mask=~keep))
+
+
 def categories(column: Column) -> Categories:
     """A column of names as codes. Only names that occur are listed."""
     encoded = whole(column).dictionary_encode()

@@ -22,7 +22,6 @@ from calmon.monitor.matching import match
 from calmon.monitor.models import Models
 from calmon.monitor.sum_updates import SumUpdates
 from calmon.storage import labels, matches, requests
-from calmon.storage.intake import Fates
 from calmon.storage.session import Session
 
 _CONTENT = ["key", "label", "source", "model", "model_version"]
@@ -33,19 +32,37 @@ _KEYS_AT_ONCE = 300_000
 class Joined(NamedTuple):
     """How many of the new labels were no repeats, and how many labels found their request, after what delay."""
 
-    stored: int
-    fates: Fates
+    stored: int = 0
+    matched: int = 0
+    delay_seconds: float = 0.0
+
+    def plus(self, other: "Joined") -> "Joined":
+        """The totals of two passes."""
+        return Joined(
+            self.stored + other.stored, self.matched + other.matched, self.delay_seconds + other.delay_seconds
+        )
 
 
-def join_labels(
-    session: Session, new: pa.Table | None, other_keys: Array, models: Models, now: float, updates: SumUpdates
-) -> Joined:
-    """Store the `new` labels, and match them and all others under their keys and under `other_keys`."""
-    new_keys = other_keys[:0] if new is None else numbers(new["key"])
-    stored = labels.with_keys(session, np.r_[new_keys, other_keys])
-    known = stored if new is None else _with_new(stored, new, now)
+def add_labels(session: Session, new: pa.Table, models: Models, now: float, updates: SumUpdates) -> Joined:
+    """Store the labels that are no repeats, and match them and all others under their keys."""
+    joined = Joined()
+    for start in range(0, len(new), _KEYS_AT_ONCE):
+        part = new[start : start + _KEYS_AT_ONCE]
+        stored = labels.with_keys(session, numbers(part["key"]))
+        joined = joined.plus(_update(session, stored, _with_new(stored, part, now), models, updates))
+    return joined
+
+
+def match_again(session: Session, keys: Array, models: Models, updates: SumUpdates) -> Joined:
+    """Match the stored labels under these keys, after their requests have changed."""
+    stored = labels.with_keys(session, keys)
+    return _update(session, stored, stored, models, updates)
+
+
+def _update(session: Session, stored: pa.Table, known: pa.Table, models: Models, updates: SumUpdates) -> Joined:
+    """Match the `known` labels, of which `stored` are the stored ones, and write what differs."""
     if not len(known):
-        return Joined(0, Fates())
+        return Joined()
     matching = match(known, requests.first_scorings(session, numbers(known["key"])), models)
     was_matched = numbers(known["outcome"]) == LabelOutcome.MATCHED
     known = replaced(known, outcome=matching.outcomes)
@@ -64,14 +81,14 @@ def join_labels(
     updates.change_labels(matching.matches.filter(gained), 1)
 
     found = (matching.outcomes == LabelOutcome.MATCHED) & ~was_matched
-    return Joined(len(known) - len(stored), Fates(int(found.sum()), float(matching.delays[found].sum())))
+    return Joined(len(known) - len(stored), int(found.sum()), float(matching.delays[found].sum()))
 
 
 def match_all_again(session: Session, models: Models, updates: SumUpdates) -> None:
     """Bring every match up to date, after versions were sorted into models in another way."""
     keys = numbers(labels.keys(session)["key"])
     for start in range(0, len(keys), _KEYS_AT_ONCE):
-        join_labels(session, None, keys[start : start + _KEYS_AT_ONCE], models, 0, updates)
+        match_again(session, keys[start : start + _KEYS_AT_ONCE], models, updates)
 
 
 def _with_new(stored: pa.Table, new: pa.Table, now: float) -> pa.Table:

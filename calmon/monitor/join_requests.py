@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from calmon.calibration.scores import Array
-from calmon.data.columns import among, lengths_of, lists, numbers, present, replaced, row_groups, stacked, whole
+from calmon.data.columns import among, lengths_of, lists, numbers, only, present, replaced, stacked, whole
+from calmon.monitor.id_sample import has_lowest_key
 from calmon.monitor.repeats import RETRY_MS, kept_records, last_times, request_groups
 from calmon.monitor.sum_updates import SumUpdates
 from calmon.schemas.records import Counts
-from calmon.schemas.times import HOUR_MS
 from calmon.storage import matches, requests, sampled_ids
 from calmon.storage.session import Session
 
@@ -33,17 +32,14 @@ class _Contest(NamedTuple):
 def add_requests(session: Session, rows: pa.Table, now: float, updates: SumUpdates) -> tuple[Counts, Array]:
     """Store the parsed `rows` that are no repeats. Returns the counts, and the keys whose labels need matching."""
     sent = len(rows)
-    rows = replaced(_compact(rows), last_time=pa.nulls(sent, pa.int64()))
+    rows = _compact(rows)
     distinct = sent
     keys = np.sort(numbers(rows["key"]))
-    times = numbers(rows["time"])
-    nearby = (int(times.min()) - RETRY_MS, int(times.max()) + RETRY_MS)
-    stored_keys = numbers(requests.keys_logged_between(session, keys, *nearby)["key"])
-    contested_keys = np.r_[keys[1:][keys[1:] == keys[:-1]], stored_keys]
+    stored = _stored_rivals(session, rows)
+    contested_keys = np.r_[keys[1:][keys[1:] == keys[:-1]], numbers(stored["key"])]
     displaced_keys = keys[:0]
     if len(contested_keys):
         contested = among(rows["key"], contested_keys)
-        stored = requests.logged_between(session, stored_keys, *nearby)
         contest = _contest(session, stored, rows.filter(contested))
         _remove(session, contest.displaced, updates)
         displaced_keys = numbers(contest.displaced["key"])
@@ -53,14 +49,14 @@ def add_requests(session: Session, rows: pa.Table, now: float, updates: SumUpdat
         first = requests.next_serial(session)
         rows = replaced(rows, serial=np.arange(first, first + len(rows)), received=pa.repeat(int(now), len(rows)))
         requests.add(session, rows.drop_columns("request_id"))
-        sampled_ids.add(session, _lowest_keys(rows))
+        sampled_ids.add(session, _sampled(rows))
         updates.add_requests(rows)
     return Counts(stored=distinct, repeated=sent - distinct), np.r_[numbers(rows["key"]), displaced_keys]
 
 
 def _contest(session: Session, stored: pa.Table, new: pa.Table) -> _Contest:
     """Keep one record of each request. A stored one that stays is told of its later repeats."""
-    records = stacked([stored, new]).combine_chunks()
+    records = stacked([stored, replaced(new, last_time=pa.nulls(len(new), pa.int64()))]).combine_chunks()
     groups = request_groups(records)
     kept = kept_records(records, groups)
     last = np.zeros(len(kept), np.int64)
@@ -102,21 +98,24 @@ def _compact(rows: pa.Table) -> pa.Table:
     values = exact.round(LOGIT_DIGITS)
     if not complete.all():
         values = np.where(complete.repeat(lengths), values, exact)
-    others = pc.if_else(complete, None, np.arange(len(rows)))
-    runner_up = {name: rows[name].take(others) for name in ("second", "second_confidence")}
+    runner_up = {name: only(rows[name], ~complete) for name in ("second", "second_confidence")}
     return replaced(rows, logits=lists(values, lengths, scored), **runner_up)
 
 
-def _lowest_keys(rows: pa.Table) -> pa.Table:
-    """Of each model version's requests in each hour, those that can be in its sample of ids."""
+def _sampled(rows: pa.Table) -> pa.Table:
+    """Those of the requests that can be in their hour's sample of ids. The parser has dropped most other ids."""
     rows = rows.select(["serial", "key", "time", "received", "model_version", "request_id"])
-    if len(rows) > sampled_ids.PER_HOUR:
-        hours = row_groups(pa.table({"version": rows["model_version"], "hour": numbers(rows["time"]) // HOUR_MS}))
-        keys = numbers(rows["key"])
-        by_hour = np.split(np.argsort(hours, kind="stable"), np.bincount(hours).cumsum()[:-1])
-        lowest = [
-            hour[keys[hour].argpartition(min(sampled_ids.PER_HOUR, len(hour)) - 1)[: sampled_ids.PER_HOUR]]
-            for hour in by_hour
-        ]
-        rows = rows.take(np.sort(np.concatenate(lowest)))
-    return rows.filter(present(rows["request_id"]))  # a batch from format 1's inbox has none
+    rows = rows.filter(present(rows["request_id"]))
+    return rows.filter(has_lowest_key(rows))
+
+
+def _stored_rivals(session: Session, rows: pa.Table) -> pa.Table:
+    """The stored requests that have the key of one of `rows`, and were logged within a retry of the batch's times."""
+    times = numbers(rows["time"])
+    nearby = (int(times.min()) - RETRY_MS, int(times.max()) + RETRY_MS)
+    # Logs that come in order overlap the stored ones only at their start, which spares matching most of their keys.
+    reach = requests.latest_time_between(session, *nearby) + RETRY_MS
+    keys = numbers(rows["key"])[times <= reach]
+    # The keys are looked for alone first, so that a batch with no repeats reads no logits.
+    found = requests.keys_logged_between(session, keys, *nearby) if len(keys) else keys
+    return requests.logged_between(session, found, *nearby) if len(found) else rows[:0]

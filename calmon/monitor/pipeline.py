@@ -12,7 +12,7 @@ from calmon.data.catalog import Catalog
 from calmon.data.columns import SEGMENT, lengths_of, numbers, present, replaced, stacked
 from calmon.data.parsed import Parsed
 from calmon.monitor.aggregate import Aggregator
-from calmon.monitor.join_labels import join_labels, match_all_again
+from calmon.monitor.join_labels import Joined, add_labels, match_again, match_all_again
 from calmon.monitor.join_requests import add_requests
 from calmon.monitor.models import Models
 from calmon.monitor.sum_updates import SumUpdates
@@ -158,24 +158,29 @@ class Pipeline:
         self.database.make_room(transaction, widest)
         updates = self._sum_updates(transaction, self.aggregator, max(widest, self.database.widest))
         models = self._models
-        keys = np.empty(0, np.uint64)
+        joined = Joined()
         if "inference" in rows:
             requested = self._pooled_requests(transaction, rows["inference"])
-            seen = self.vocabulary.note_classes(transaction, requested, self.catalog)
-            if seen != self.vocabulary.seen_classes:
-                models = Models.of(self.catalog, seen, self.settings.models)
-                transaction.after_commit(lambda: setattr(self, "_models", models))
+            models = self._models_after(transaction, requested)
             counts["inference"], keys = add_requests(transaction, requested, now, updates)
-        labels = rows.get("feedback")
-        if labels is not None:
-            labels = self.vocabulary.pooled(transaction, labels, "source", self.settings.exclude_sources)
-        joined = join_labels(transaction, labels, keys, models, now, updates)
-        if labels is not None:
+            joined = match_again(transaction, keys, models, updates)
+        if "feedback" in rows:
+            labels = self.vocabulary.pooled(transaction, rows["feedback"], "source", self.settings.exclude_sources)
+            joined = joined.plus(add_labels(transaction, labels, models, now, updates))
             counts["feedback"] = Counts(stored=joined.stored, repeated=len(labels) - joined.stored)
         if models.joins_differ_from(self._models):
             match_all_again(transaction, models, updates)
         updates.store()
-        return counts, joined.fates
+        return counts, Fates(joined.matched, joined.delay_seconds)
+
+    def _models_after(self, transaction: Transaction, requested: pa.Table) -> Models:
+        """The models, once the classes in these requests are known."""
+        seen = self.vocabulary.note_classes(transaction, requested, self.catalog)
+        if seen == self.vocabulary.seen_classes:
+            return self._models
+        models = Models.of(self.catalog, seen, self.settings.models)
+        transaction.after_commit(lambda: setattr(self, "_models", models))
+        return models
 
     def _pooled_requests(self, transaction: Transaction, rows: pa.Table) -> pa.Table:
         classes = {name for model in self.catalog.versions.values() for name in model.classes}

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from calmon.calibration.scores import Array
-from calmon.data.columns import NAME, REQUESTS, SEGMENT
+from calmon.data.columns import NAME, REQUESTS, SEGMENT, numbers
 from calmon.schemas.times import HOUR_MS
 from calmon.storage.session import Reader, Session, identifier
 
@@ -76,9 +76,17 @@ def _logged_between(columns: str) -> str:
         UNION ALL SELECT {columns} FROM requests SEMI JOIN wanted USING (key) WHERE last_time >= $1 AND time < $1"""
 
 
-def keys_logged_between(reader: Reader, keys: Array, first: int, last: int) -> pa.Table:
+def latest_time_between(reader: Reader, first: int, last: int) -> int:
+    """When the requests that `logged_between` looks at were last logged or repeated; 0 if there are none."""
+    statement = """
+        SELECT greatest(0, (SELECT max(time) FROM requests WHERE time BETWEEN $1 AND $2),
+            (SELECT max(last_time) FROM requests WHERE last_time >= $1))"""
+    return reader.rows(statement, first, last)[0][0]
+
+
+def keys_logged_between(reader: Reader, keys: Array, first: int, last: int) -> Array:
     """Those of `keys` under which a request, or a repeat of one, was logged between two times."""
-    return reader.table(_logged_between("key"), first, last, wanted=pa.table({"key": keys}))
+    return numbers(reader.table(_logged_between("key"), first, last, wanted=pa.table({"key": keys}))["key"])
 
 
 def logged_between(reader: Reader, keys: Array, first: int, last: int) -> pa.Table:

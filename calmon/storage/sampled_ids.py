@@ -10,8 +10,8 @@ from calmon.calibration.scores import Array
 from calmon.schemas.times import HOUR_MS
 from calmon.storage.session import Reader, Session
 
-# 12,000 a day allows an audit of a few thousand by stratum, and adds about a byte to a request at 18,000 an hour.
-PER_HOUR = 500
+# 6,000 a day allows an audit of a few thousand from two days, and adds under a byte a request at 18,000 an hour.
+PER_HOUR = 250
 _EXAMPLES = 3
 
 REUSED = "row_number() OVER (PARTITION BY key, model_version ORDER BY time, serial) > 1"

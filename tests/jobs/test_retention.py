@@ -169,7 +169,7 @@ def test_a_label_that_was_set_aside_stays_so_once_one_request_is_purged(rig):
 def test_each_hour_keeps_the_same_random_ids_however_it_arrives(rig):
     inference = Traffic(2, 2000).tables()[0]
     samples = []
-    for size in (4000, 300):
+    for size in (4000, 200):
         monitor = rig()
         for start in range(0, len(inference), size):
             monitor.add("inference", inference[start : start + size])

@@ -19,12 +19,15 @@ from calmon.data.columns import (
     categories,
     flags,
     names_column,
+    only,
     present,
+    replaced,
     whole,
 )
 from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
 from calmon.monitor.classes import aligned, fold
+from calmon.monitor.id_sample import has_lowest_key
 from calmon.monitor.reading import timestamps
 from calmon.monitor.reading.chunks import Chunk
 from calmon.monitor.reading.fields import Extracted
@@ -122,6 +125,8 @@ class Parser:
         rows = rows if verdicts.good.all() else rows.filter(verdicts.good)
         if self.kind != "validation":
             rows = rows.append_column("key", pa.array(keys_of(whole(rows["request_id"]))))
+        if self.kind == "inference":
+            rows = replaced(rows, request_id=only(rows["request_id"], has_lowest_key(rows)))
         rejected = np.array(sorted(verdicts.reasons), np.intp)
         rejects = _rejects(chunk, rejected, verdicts)
         return Parsed(self.kind, rows, rejects, verdicts.empty, good=verdicts.good, rejected=rejected)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calmon.calibration.scores import LOGIT_LIMIT, PROBABILITY_DIGITS, Array, binary_logits, logits_of
-from calmon.data.columns import flags, lengths_of, lists, matrix_column, numbers, present, whole
+from calmon.data.columns import flags, lengths_of, lists, matrix_column, numbers, only, present, whole
 from calmon.monitor.classes import REST
 from calmon.monitor.reading.fields import ROUNDING_SLACK
 from calmon.monitor.reading.mapping import SCORE_LISTS, FieldMap
@@ -189,7 +189,7 @@ def _only(values: pa.Array, keep: Array) -> pa.Array:
     """`values` with null outside the mask `keep`."""
     if not (present(values) & ~keep).any():
         return values
-    return values.take(pa.array(np.arange(len(values)), mask=~keep))
+    return only(values, keep)
 
 
 def _or_score(logits: pa.Array, score: Array) -> pa.Array:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calmon.calibration.scores import Array
-from calmon.data.columns import flags, numbers, present
+from calmon.data.columns import flags, numbers, only, present
 from calmon.monitor.reading.chunks import LONGEST_RECORD, Chunk
 from calmon.monitor.reading.verdicts import Verdicts
 from calmon.schemas import limits
@@ -67,4 +67,4 @@ def _good(records: pa.Array, verdicts: Verdicts) -> pa.Array:
     """The records, with null for each that is not good."""
     if verdicts.good.all():
         return records
-    return records.take(pa.array(np.arange(len(records)), mask=~verdicts.good))
+    return only(records, verdicts.good)
