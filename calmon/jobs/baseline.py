@@ -21,14 +21,20 @@ def baseline_of(
     calibrator_version: str | None = None,
     prior: Mapping[str, float] | None = None,
 ) -> tuple[Artifact, Reference]:
-    """With no `temperature`, it is fitted. With no `calibrator_version`, the registry gives one."""
+    """A model version's first calibrator, and what the sample looks like under it.
+
+    With no `temperature`, it is fitted. With no `calibrator_version`, the registry gives one.
+    """
     parameters = fit("temperature", sample) if temperature is None else Temperature(temperature)
     assert isinstance(parameters, Temperature)
-    evidence: dict[str, Any] = {"labels": len(sample), "fitted": temperature is None}
-    evidence["tail_classes"] = tail_size(sample.logits, parameters.temperature)
-    evidence["prior"] = dict(prior or {})
     if prior and (prior.keys() != set(sample.classes) or min(prior.values()) <= 0):
         raise CalmonError("the prior needs a positive share for each class, and for no other name")
+    evidence: dict[str, Any] = {
+        "labels": len(sample),
+        "fitted": temperature is None,
+        "tail_classes": tail_size(sample.logits, parameters.temperature),
+        "prior": dict(prior or {}),
+    }
     artifact = Artifact(
         model_version=model_version.strip(),
         calibrator_version=(calibrator_version or "").strip(),

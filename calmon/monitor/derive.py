@@ -1,6 +1,7 @@
 """Filling in what a request's record left out. What it logged is never changed, and what is derived is never stored."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from calmon.calibration.calibrators import calibrate
 from calmon.calibration.policy import Decider
 from calmon.calibration.sample import Categories
-from calmon.calibration.scores import Array, softmax, top_two
+from calmon.calibration.scores import PROBABILITY_DIGITS, Array, softmax, top_two
 from calmon.data.catalog import Catalog, Group
 from calmon.data.columns import (
     ABSENT,
@@ -28,6 +29,18 @@ from calmon.monitor.classes import REST, aligned, canonical, class_of
 from calmon.schemas.artifact import Artifact, Policy
 
 
+class _Distributions(NamedTuple):
+    """The probabilities of some rows that all have the same number of scores."""
+
+    places: Array
+    """Where these rows are in the batch."""
+    probabilities: Array
+    logged_column: Array
+    """The column of each row's logged class, or -1."""
+    names: Categories | None
+    """The class in each cell of `probabilities`, if that is known."""
+
+
 def derived(rows: pa.Table, catalog: Catalog, policy: Policy) -> Iterator[Group]:
     """The rows by calibrator, each with a confidence and a decision. `policy` serves models with no baseline."""
     for group in catalog.groups(_with_calibrators(rows, catalog)):
@@ -39,7 +52,8 @@ def _with_calibrators(rows: pa.Table, catalog: Catalog) -> pa.Table:
     if not rows["calibrator"].null_count or not rows["confidence"].null_count:
         return rows
     blank = ~present(rows["calibrator"]) & ~present(rows["confidence"])
-    models, (codes, names) = categories(rows["model_version"]), categories(rows["calibrator"])
+    models = categories(rows["model_version"])
+    codes, names = categories(rows["calibrator"])
     for code, name in enumerate(models.names):
         if model := catalog.versions.get(name):
             mine = blank & (models.codes == code)
@@ -49,40 +63,63 @@ def _with_calibrators(rows: pa.Table, catalog: Catalog) -> pa.Table:
 
 
 def _distinct_names(column: Categories) -> pa.Array:
+    """The column as Arrow, with one code for each name."""
     return names_column(column).dictionary_decode().dictionary_encode()
 
 
 def _complete(rows: pa.Table, artifact: Artifact | None, policy: Policy) -> pa.Table:
-    if artifact and rows["names"].null_count < len(rows):
-        fits, matrix = aligned(rows, artifact.classes)
-        if fits[present(rows["logits"])].all():
-            rows = replaced(rows, logits=matrix_column(matrix, fits), names=pa.nulls(len(rows), rows["names"].type))
+    """One calibrator's rows, with the class, confidence, margin and decision that they left out."""
+    if artifact:
+        rows = _in_class_order(rows, artifact.classes)
     if not any(rows[name].null_count for name in ("top", "confidence", "margin", "decision")):
         return rows
-    top = categories(rows["top"])
-    confidence, runner_up = numbers(rows["confidence"]).copy(), numbers(rows["second_confidence"]).copy()
-    wanting = ~(present(rows["top"]) & present(rows["confidence"]) & present(rows["margin"]))
-    for index, probabilities, logged, names in _distributions(rows, wanting, top, artifact):
-        two, each = top_two(probabilities), np.arange(len(index))
-        agrees, unnamed = (logged < 0) | (logged == two.top), ~present(rows["top"])[index]
-        own = np.where(agrees, two.confidence, probabilities[each, logged].round(12))
-        confidence[index] = np.where(np.isnan(confidence[index]), own, confidence[index])
-        best_other = np.where(agrees, two.second_confidence, two.confidence)
-        runner_up[index] = np.where(np.isnan(runner_up[index]), best_other, runner_up[index])
-        if names is not None:
-            top.codes[index[unnamed]] = len(top.names) + names.codes[each, two.top][unnamed]
-            top = Categories(top.codes, [*top.names, *names.names])
+    top, confidence, runner_up = _predictions(rows, artifact)
     if artifact and len(artifact.classes) == 2:
-        runner_up = np.where(np.isnan(runner_up), 1 - confidence, runner_up)
-    margin = numbers(rows["margin"])
-    margin = np.where(np.isnan(margin), np.maximum(confidence - runner_up, 0).round(12), margin)
-    decider = decider_for(top, artifact, policy)
-    decision = pc.coalesce(
-        rows["decision"], pa.array(decider.many(top.codes, confidence, least_margin(confidence, margin)))
-    )
+        runner_up = _filled(runner_up, 1 - confidence)
+    margin = _filled(numbers(rows["margin"]), np.maximum(confidence - runner_up, 0).round(PROBABILITY_DIGITS))
+    decided = decider_for(top, artifact, policy).many(top.codes, confidence, least_margin(confidence, margin))
+    decision = pc.coalesce(rows["decision"], pa.array(decided))
     return replaced(
         rows, top=_distinct_names(top), confidence=pa.array(confidence), margin=nullable(margin), decision=decision
     )
+
+
+def _in_class_order(rows: pa.Table, classes: tuple[str, ...]) -> pa.Table:
+    """Turn named scores into lists in class order, if all the scores fit the classes."""
+    if rows["names"].null_count == len(rows):
+        return rows
+    fits, matrix = aligned(rows, classes)
+    if not fits[present(rows["logits"])].all():
+        return rows
+    return replaced(rows, logits=matrix_column(matrix, fits), names=pa.nulls(len(rows), rows["names"].type))
+
+
+def _predictions(rows: pa.Table, artifact: Artifact | None) -> tuple[Categories, Array, Array]:
+    """Each row's class, its confidence and the runner-up's: as logged, or else from the scores."""
+    top = categories(rows["top"])
+    confidence = numbers(rows["confidence"]).copy()
+    runner_up = numbers(rows["second_confidence"]).copy()
+    has_top = present(rows["top"])
+    incomplete = ~(has_top & present(rows["confidence"]) & present(rows["margin"]))
+    for places, probabilities, logged_column, names in _distributions(rows, incomplete, top, artifact):
+        two = top_two(probabilities)
+        each = np.arange(len(places))
+        # A service may log another class than the likeliest, which is then the runner-up.
+        agrees = (logged_column < 0) | (logged_column == two.top)
+        own = np.where(agrees, two.confidence, probabilities[each, logged_column].round(PROBABILITY_DIGITS))
+        best_other = np.where(agrees, two.second_confidence, two.confidence)
+        confidence[places] = _filled(confidence[places], own)
+        runner_up[places] = _filled(runner_up[places], best_other)
+        if names is not None:
+            unnamed = ~has_top[places]
+            top.codes[places[unnamed]] = len(top.names) + names.codes[each, two.top][unnamed]
+            top = Categories(top.codes, [*top.names, *names.names])
+    return top, confidence, runner_up
+
+
+def _filled(values: Array, fallback: Array) -> Array:
+    """`values`, with `fallback` where they are NaN."""
+    return np.where(np.isnan(values), fallback, values)
 
 
 def decider_for(top: Categories, artifact: Artifact | None, policy: Policy) -> Decider:
@@ -95,35 +132,39 @@ def decider_for(top: Categories, artifact: Artifact | None, policy: Policy) -> D
 
 def least_margin(confidence: Array, margin: Array) -> Array:
     """The margin, or where it is unknown the least that it can be."""
-    return np.where(np.isnan(margin), 2 * confidence - 1, margin)
+    return _filled(margin, 2 * confidence - 1)
 
 
 def _distributions(
-    rows: pa.Table, wanting: Array, top: Categories, artifact: Artifact | None
-) -> Iterator[tuple[Array, Array, Array, Categories | None]]:
-    """Blocks of equal width: their rows, probabilities, the logged class's column or -1, and each column's name."""
-    wanting = wanting & present(rows["logits"])
-    if artifact and wanting.any():
+    rows: pa.Table, incomplete: Array, top: Categories, artifact: Artifact | None
+) -> Iterator[_Distributions]:
+    """The probabilities of at least those `incomplete` rows that have scores, calibrated where they fit `artifact`."""
+    remaining = incomplete & present(rows["logits"])
+    if artifact and remaining.any():
         fits, matrix = aligned(rows, artifact.classes)
         probabilities = calibrate(artifact.parameters, matrix, artifact.classes, segment_columns(rows.filter(fits)))
+        logged_column = class_of(top, artifact.classes)[fits]
         columns = np.broadcast_to(np.arange(matrix.shape[1]), matrix.shape)
-        yield (
-            np.flatnonzero(fits),
-            probabilities,
-            class_of(top, artifact.classes)[fits],
-            Categories(columns, artifact.classes),
-        )
-        wanting = wanting & ~fits
-    # With no class list the scores are taken as they are, and only named ones can name the prediction.
-    shapes = lengths_of(rows["logits"]) * 2 + present(rows["names"])
-    for shape in np.unique(shapes[wanting]).tolist():
-        index = np.flatnonzero(wanting & (shapes == shape))
-        probabilities = softmax(numbers(whole(rows["logits"].take(index)).flatten()).reshape(len(index), -1))
-        names, logged = None, np.full(len(index), -1)
-        if shape % 2:
-            flat = categories(whole(rows["names"].take(index)).flatten())
-            names = Categories(
-                flat.codes.reshape(probabilities.shape), [ABSENT if n == REST else n for n in flat.names]
-            )
-            probabilities *= np.array([name != REST for name in flat.names])[names.codes]
-        yield index, probabilities, logged, names
+        yield _Distributions(np.flatnonzero(fits), probabilities, logged_column, Categories(columns, artifact.classes))
+        remaining = remaining & ~fits
+    widths = lengths_of(rows["logits"])
+    has_names = present(rows["names"])
+    for width in np.unique(widths[remaining]).tolist():
+        for named in (False, True):
+            places = np.flatnonzero(remaining & (widths == width) & (has_names == named))
+            if len(places):
+                yield _uncalibrated(rows, places, named)
+
+
+def _uncalibrated(rows: pa.Table, places: Array, named: bool) -> _Distributions:
+    """With no class list the scores are taken as they are, and only named ones can name the prediction."""
+    logits = numbers(whole(rows["logits"].take(places)).flatten())
+    probabilities = softmax(logits.reshape(len(places), -1))
+    names = None
+    if named:
+        flat = categories(whole(rows["names"].take(places)).flatten())
+        codes = flat.codes.reshape(probabilities.shape)
+        names = Categories(codes, [ABSENT if name == REST else name for name in flat.names])
+        # What a cut-short ranking leaves over is no class, so it cannot be the prediction.
+        probabilities *= np.array([name != REST for name in flat.names])[codes]
+    return _Distributions(places, probabilities, np.full(len(places), -1), names)

@@ -14,30 +14,35 @@ from calmon.schemas.config import AggregateSettings
 
 def rows_of(sample: Sample, model_version: str) -> pa.Table:
     """The sample as labelled requests that log only their logits."""
-    size, zeros = len(sample), np.zeros(len(sample), np.intp)
-    return pa.table(
-        {column.name: pa.nulls(size, column.type) for column in REQUESTS}
-        | {SEGMENT + field: names_column(column) for field, column in sample.segments.items()}
-        | {
-            "time": zeros,
-            "model_version": names_column(Categories(zeros, [model_version])),
-            "logits": matrix_column(sample.logits.astype(float)),
-            "label": names_column(Categories(sample.labels + 1, ["(outside)", *sample.classes])),
-            "source": pa.nulls(size, pa.string()),
-        }
-    )
+    size = len(sample)
+    zeros = np.zeros(size, np.intp)
+    blank = {column.name: pa.nulls(size, column.type) for column in REQUESTS}
+    segments = {SEGMENT + field: names_column(column) for field, column in sample.segments.items()}
+    labels = Categories(sample.labels + 1, ["(outside)", *sample.classes])  # a label outside the classes is -1
+    given = {
+        "time": zeros,
+        "model_version": names_column(Categories(zeros, [model_version])),
+        "logits": matrix_column(sample.logits.astype(float)),
+        "label": names_column(labels),
+        "source": pa.nulls(size, pa.string()),
+    }
+    return pa.table(blank | segments | given)
 
 
 def reference_of(sample: Sample, artifact: Artifact, settings: AggregateSettings) -> Reference:
-    """The sample goes through the same sums as live traffic, so that the two compare like with like."""
-    version, rows = artifact.calibrator_version, rows_of(sample, artifact.model_version)
-    model = ModelVersion(VersionState(version, (Activation(version, 0, "baseline"),)), {version: artifact}, {})
-    aggregator = Aggregator(Catalog({artifact.model_version: model}), settings)
-    sums = pa.concat_tables(
-        [aggregator.requests(rows, sample.weights / sample.weights.mean()), aggregator.labels(rows)]
-    )
-    sums = sums.group_by(["field", "value", "cell"], use_threads=False).aggregate([(name, "sum") for name in MEASURES])
-    packed = [
-        (row["field"], row["value"], row["cell"], [row[f"{name}_sum"] for name in MEASURES]) for row in sums.to_pylist()
-    ]
+    """The sample's sums under `artifact`. They are made as live traffic's are, so that like is compared with like."""
+    rows = rows_of(sample, artifact.model_version)
+    aggregator = Aggregator(_catalog_of(artifact), settings)
+    weights = sample.weights / sample.weights.mean()
+    sums = pa.concat_tables([aggregator.requests(rows, weights), aggregator.labels(rows)])
+    cells = sums.group_by(["field", "value", "cell"], use_threads=False)
+    totals = cells.aggregate([(name, "sum") for name in MEASURES]).to_pylist()
+    packed = [(row["field"], row["value"], row["cell"], [row[f"{name}_sum"] for name in MEASURES]) for row in totals]
     return Reference(packed, effective_size(sample.weights))
+
+
+def _catalog_of(artifact: Artifact) -> Catalog:
+    """A catalog in which `artifact` has always been active."""
+    version = artifact.calibrator_version
+    state = VersionState(version, (Activation(version, 0, "baseline"),))
+    return Catalog({artifact.model_version: ModelVersion(state, {version: artifact}, {})})

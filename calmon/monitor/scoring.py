@@ -5,17 +5,24 @@ import pyarrow as pa
 
 from calmon.calibration.calibrators import calibrate
 from calmon.calibration.rebuild import LIKELY, lift_zeros, rounding_step, spread_top_two
-from calmon.calibration.scores import Array, TopTwo, logits_of
+from calmon.calibration.scores import PROBABILITY_DIGITS, Array, TopTwo, logits_of
 from calmon.data.catalog import ModelVersion
 from calmon.data.columns import ABSENT, categories, numbers, present, segment_columns
 from calmon.monitor.classes import aligned, class_of
 from calmon.schemas.artifact import Artifact
 
+# Stands in for a divisor of 0, where one class has all the probability.
+_TINY = 1e-300
+
 
 def logged_top_two(rows: pa.Table, classes: tuple[str, ...]) -> TopTwo:
-    confidence, runner_up = numbers(rows["confidence"]), numbers(rows["second_confidence"])
-    runner_up = np.where(np.isnan(runner_up), (confidence - numbers(rows["margin"])).round(12).clip(0), runner_up)
-    top, second = (class_of(categories(rows[name]), classes) for name in ("top", "second"))
+    """The two best classes of each row and their confidences. A missing runner-up's comes from the margin."""
+    confidence = numbers(rows["confidence"])
+    runner_up = numbers(rows["second_confidence"])
+    from_margin = (confidence - numbers(rows["margin"])).round(PROBABILITY_DIGITS).clip(0)
+    runner_up = np.where(np.isnan(runner_up), from_margin, runner_up)
+    top = class_of(categories(rows["top"]), classes)
+    second = class_of(categories(rows["second"]), classes)
     return TopTwo(top, confidence, second, runner_up)
 
 
@@ -25,12 +32,10 @@ def served_probabilities(rows: pa.Table, model: ModelVersion, artifact: Artifact
     exact, logits = aligned(rows, model.classes)
     probabilities = np.empty((len(rows), len(model.classes)))
     probabilities[exact] = calibrate(artifact.parameters, logits, model.classes, segment_columns(rows.filter(exact)))
-    probabilities[~exact] = spread_top_two(TopTwo(*(part[~exact] for part in two)), len(model.classes))
+    probabilities[~exact] = spread_top_two(_selected(two, ~exact), len(model.classes))
     # Under a calibrator that calmon does not hold, the logged confidence is all that is sure.
     foreign = np.flatnonzero(exact & ~_is_registered(rows, model) & (two.top >= 0))
-    own = probabilities[foreign, two.top[foreign]]
-    probabilities[foreign] *= ((1 - two.confidence[foreign]) / np.maximum(1 - own, 1e-300))[:, None]
-    probabilities[foreign, two.top[foreign]] = two.confidence[foreign]
+    _impose_confidence(probabilities, foreign, _selected(two, foreign))
     return probabilities, exact | model.binary
 
 
@@ -49,14 +54,26 @@ def raw_logits(
     two = logged_top_two(rows, model.classes)
     temperatures = _logged_temperatures(rows, model)
     rebuilt = ~usable & (two.top >= 0) & ~np.isnan(temperatures)
-    two = TopTwo(*(part[rebuilt] for part in two))
+    two = _selected(two, rebuilt)
     least = guess * rounding_step(two.confidence)
     truth = two.top if labels is None else np.where(labels[rebuilt] < 0, two.top, labels[rebuilt])
     spread = spread_top_two(two, len(model.classes), least, model.state.tail_classes, truth)
     matrix = np.empty((len(rows), len(model.classes)), np.float32)
     matrix[usable] = logits
     matrix[rebuilt] = logits_of(spread) * temperatures[rebuilt, None]
-    return usable | rebuilt, matrix[usable | rebuilt]
+    known = usable | rebuilt
+    return known, matrix[known]
+
+
+def _selected(two: TopTwo, rows: Array) -> TopTwo:
+    return TopTwo(*(part[rows] for part in two))
+
+
+def _impose_confidence(probabilities: Array, rows: Array, logged: TopTwo) -> None:
+    """In place, give the top class of these rows its logged confidence, and scale the others to share the rest."""
+    others = np.maximum(1 - probabilities[rows, logged.top], _TINY)
+    probabilities[rows] *= ((1 - logged.confidence) / others)[:, None]
+    probabilities[rows, logged.top] = logged.confidence
 
 
 def _logged_temperatures(rows: pa.Table, model: ModelVersion) -> Array:
@@ -75,5 +92,6 @@ def _logged_temperatures(rows: pa.Table, model: ModelVersion) -> Array:
 
 
 def _is_registered(rows: pa.Table, model: ModelVersion) -> Array:
+    """Which rows name a calibrator that calmon holds."""
     calibrators = categories(rows["calibrator"])
     return np.array([name in model.artifacts for name in calibrators.names])[calibrators.codes]

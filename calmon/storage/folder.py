@@ -12,6 +12,11 @@ from msgspec import Struct
 from calmon.disk import write_atomically
 from calmon.errors import CalmonError
 
+# Whoever can read the folder or a token controls the daemon, so only their owner may.
+_FOLDER_MODE = 0o700
+_SECRET_MODE = 0o600
+_TOKEN_BYTES = 32
+
 
 class Owner(Struct):
     """How commands on this machine reach the daemon that holds the folder."""
@@ -22,17 +27,21 @@ class Owner(Struct):
 
 
 class StateFolder:
+    """The paths in one state folder, and the lock that gives it to one process at a time."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.database, self.config = path / "calmon.duckdb", path / "calmon.toml"
+        self.database = path / "calmon.duckdb"
+        self.config = path / "calmon.toml"
         self._owner = path / "daemon.json"
         self._lock = FileLock(path / "lock", thread_local=False)
 
     def create(self) -> None:
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        """Make the folder, unless it exists."""
+        self.path.mkdir(mode=_FOLDER_MODE, parents=True, exist_ok=True)
 
     def try_lock(self) -> bool:
-        """The system releases the lock when its process dies, so it is never stale."""
+        """Take the folder, or return False if another holds it. The lock ends with its process, so is never stale."""
         if not self.path.is_dir():
             raise CalmonError(
                 f"there is no state folder at {self.path}; check --state, or start with `calmon baseline`"
@@ -45,22 +54,25 @@ class StateFolder:
         return True
 
     def unlock(self) -> None:
+        """Withdraw any announcement, and let go of the folder."""
         self._owner.unlink(missing_ok=True)
         self._lock.release()
 
     def announce(self, owner: Owner) -> None:
-        write_atomically(self._owner, msgspec.json.encode(owner), 0o600)
+        """Tell other commands how to reach the daemon that holds the folder."""
+        write_atomically(self._owner, msgspec.json.encode(owner), _SECRET_MODE)
 
     def owner(self) -> Owner | None:
+        """What the daemon announced, if any has. One that was killed leaves this behind until the next lock."""
         with suppress(FileNotFoundError):
             return msgspec.json.decode(self._owner.read_bytes(), type=Owner)
         return None
 
     def token(self, variable: str, name: str) -> str:
-        """From the environment, or else generated once into the folder."""
+        """The token in the environment `variable`, or else in the folder's file `name`, which is generated once."""
         if token := os.environ.get(variable, "").strip():
             return token
         path = self.path / name
         if not path.exists() or not path.read_text().strip():
-            write_atomically(path, secrets.token_urlsafe(32).encode() + b"\n", 0o600)
+            write_atomically(path, secrets.token_urlsafe(_TOKEN_BYTES).encode() + b"\n", _SECRET_MODE)
         return path.read_text().strip()

@@ -12,10 +12,12 @@ SETTINGS: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_kno
 
 
 def literal(text: str) -> str:
+    """`text` as an SQL string."""
     return "'" + text.replace("'", "''") + "'"
 
 
 def identifier(name: str) -> str:
+    """`name` as the quoted name of a column or table."""
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -36,6 +38,7 @@ class Session:
         self.cursor = cursor
 
     def table(self, query: str, *parameters: Any, **tables: pa.Table) -> pa.Table:
+        """Run a query, and return its result as Arrow."""
         with self._naming(tables):
             return self.cursor.sql(query, params=parameters or None).to_arrow_table()
 
@@ -45,18 +48,22 @@ class Session:
             yield from (pa.table(batch) for batch in self.cursor.sql(query).to_arrow_reader(size))
 
     def run(self, statement: str, *parameters: Any, **tables: pa.Table) -> None:
+        """Run a statement whose result is not needed."""
         with self._naming(tables):
             self.cursor.execute(statement, parameters)
 
     def rows(self, statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        """Run a statement, and return its result as tuples."""
         return self.cursor.execute(statement, parameters).fetchall()
 
     def append(self, name: str, table: pa.Table) -> None:
+        """Insert rows into the stored table `name`, matching columns by name."""
         if len(table):
             self.run(f"INSERT INTO {name} BY NAME FROM added", added=table)
 
     @contextmanager
     def _naming(self, tables: dict[str, pa.Table]) -> Iterator[None]:
+        """Let the statements in the block name these tables."""
         for name, table in tables.items():
             self.cursor.register(name, table)
         yield
@@ -73,12 +80,15 @@ class Transform:
         self._relation = session.cursor.sql(query)
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        empty, self._table = self._table, table
+        """The query's result for `table`."""
+        empty = self._table
+        self._table = table
         try:
             return self._relation.to_arrow_table(max(len(table), 1))  # each column reserves room for a whole batch
         finally:
             self._table = empty
 
+    # DuckDB reads this object as its table, through these two methods.
     def __arrow_c_schema__(self) -> object:
         return self._table.schema.__arrow_c_schema__()
 
@@ -87,7 +97,7 @@ class Transform:
 
 
 def scratch_session(time_zone: str = "UTC") -> Session:
-    """For expressions over Arrow tables. It stores nothing and runs on the caller's thread."""
+    """A session for expressions over Arrow tables. It stores nothing and runs on the caller's thread."""
     cursor = duckdb.connect(config=SETTINGS | {"threads": 1, "temp_directory": ""})
     # Such queries have no joins or filters to plan.
     cursor.execute(f"SET enable_progress_bar = false; SET TimeZone = {literal(time_zone)}; PRAGMA disable_optimizer")

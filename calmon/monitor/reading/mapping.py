@@ -9,9 +9,12 @@ from calmon.schemas.records import RECORDS
 from calmon.storage.session import literal
 
 Path = tuple[str, ...]
+"""The keys that lead from a record to one of its values."""
 
 SCORE_LISTS = ("logits", "probabilities")
+"""The fields that hold a number for each class."""
 NUMBERS = ("calibrated_top_confidence", "second_confidence", "margin", "threshold_used", "score", "sample_weight")
+"""The fields that hold one number."""
 
 
 class FieldMap:
@@ -21,17 +24,20 @@ class FieldMap:
         self.kind = kind
         mapped = getattr(config.input, kind)
         fields = {name: name for name in RECORDS[kind].__struct_fields__}
-        fields |= {SEGMENT + name: name for name in config.segments if kind != "feedback"}
+        if kind != "feedback":
+            fields |= {SEGMENT + name: name for name in config.segments}
         self.paths: dict[str, Path] = {}
         self.constants: dict[str, str] = {}
         self.enveloped: dict[str, str] = {}
+        """The fields that come from a Kafka message's key or headers, each with its `@key` or `@header.NAME`."""
         for field, name in fields.items():
             source = mapped.get(name, name)
             if isinstance(source, Constant):
                 self.constants[field] = source.value
             elif isinstance(source, str) and (source == "@key" or source.startswith("@header.")):
+                self.enveloped[field] = source
                 # A file has no keys or headers, so there the field is looked for under its own name.
-                self.enveloped[field], self.paths[field] = source, (name,)
+                self.paths[field] = (name,)
             else:
                 self.paths[field] = tuple(source.split(".") if isinstance(source, str) else source)
 
@@ -42,7 +48,9 @@ class FieldMap:
         return name if source == name else f"{name} (read from {source})"
 
     def pointer(self, field: str) -> str:
-        return literal("".join("/" + key.replace("~", "~0").replace("/", "~1") for key in self.paths[field]))
+        """The field's path as a JSON pointer, quoted for SQL."""
+        escaped = [key.replace("~", "~0").replace("/", "~1") for key in self.paths[field]]
+        return literal("".join(f"/{key}" for key in escaped))
 
     def extraction(self) -> tuple[str, dict[str, str]]:
         """A structure for `json_transform`, and each field's expression over its result `r` and the record `line`.
@@ -51,17 +59,21 @@ class FieldMap:
         """
         structure: dict[str, Any] = {}
         expressions = {field: f"{literal(value)}::VARCHAR" for field, value in self.constants.items()}
-        for field, path in self.paths.items():
-            kind = "DOUBLE[]" if field in SCORE_LISTS else "VARCHAR"
-            if _place(structure, path, kind):
-                expressions[field] = "r" + "".join(f"[{literal(key)}]" for key in path)
-            elif field in SCORE_LISTS:
-                expressions[field] = f"try(json_extract(line, {self.pointer(field)})::DOUBLE[])"
-            else:
-                expressions[field] = f"try(json_extract_string(line, {self.pointer(field)}))"
+        for field in self.paths:
+            expressions[field] = self._expression(field, structure)
             if field in self.enveloped:
                 expressions[field] = f"coalesce({envelope_column(field)}, {expressions[field]})"
-        return literal(json.dumps(structure or {"_": "VARCHAR"})), expressions
+        return literal(json.dumps(structure or {"_": "VARCHAR"})), expressions  # DuckDB refuses an empty structure
+
+    def _expression(self, field: str, structure: dict[str, Any]) -> str:
+        """SQL that reads a field from `r` once it is added to `structure`, or from `line` if it cannot be added."""
+        path = self.paths[field]
+        is_list = field in SCORE_LISTS
+        if _place(structure, path, "DOUBLE[]" if is_list else "VARCHAR"):
+            return "r" + "".join(f"[{literal(key)}]" for key in path)
+        if is_list:
+            return f"try(json_extract(line, {self.pointer(field)})::DOUBLE[])"
+        return f"try(json_extract_string(line, {self.pointer(field)}))"
 
 
 def envelope_column(field: str) -> str:
@@ -75,9 +87,10 @@ def _place(structure: dict[str, Any], path: Path, kind: str) -> bool:
         return False
     for depth, key in enumerate(path, 1):
         if key not in structure and key.lower() in map(str.lower, structure):
-            return False
+            return False  # the names in a struct ignore letter case
         if depth == len(path):
             return structure.setdefault(key, kind) == kind
-        if not isinstance(structure := structure.setdefault(key, {}), dict):
+        structure = structure.setdefault(key, {})
+        if not isinstance(structure, dict):
             return False
     return False

@@ -39,7 +39,7 @@ from calmon.monitor.reading.verdicts import Verdicts
 from calmon.schemas import limits
 from calmon.schemas.config import Config
 from calmon.schemas.records import DECISIONS
-from calmon.storage.session import Transform, identifier, scratch_session
+from calmon.storage.session import Session, Transform, identifier, scratch_session
 
 REJECTS = pa.schema(
     {
@@ -51,37 +51,42 @@ REJECTS = pa.schema(
         "envelope": pa.string(),
     }
 )
+"""The columns of `Parsed.rejects`."""
+_NO_REJECTS = REJECTS.empty_table()
 _OVERSIZED_BYTES_KEPT = 4096  # enough to tell what the record was
+# White space, and the Ctrl-Z with which some Windows programs end a file.
+_PADDING = " \t\r\n\x1a"
+# In place of an index into `DECISIONS`.
+_NO_DECISION = -1
+_UNKNOWN_DECISION = -2
+# What a record's content can cause. Any other error, such as a lack of memory, is no reason to reject it.
 _RECORD_FAULTS = (ValueError, LookupError, TypeError, ArithmeticError, duckdb.DataError, duckdb.InvalidInputException)
 
 log = logging.getLogger(__name__)
 
 
 class Parser:
-    """For one kind of record and one thread. Parsing runs in DuckDB and Arrow, so it releases the GIL."""
+    """Reads one kind of record, on one thread. Parsing runs in DuckDB and Arrow, so it releases the GIL."""
 
     def __init__(self, kind: str, config: Config) -> None:
-        self.kind, self._settings, self._fields = kind, config.input, FieldMap(kind, config)
-        try:
-            ZoneInfo(config.input.time_zone)
-        except (KeyError, ValueError, OSError):
-            raise CalmonError(f"input.time_zone {config.input.time_zone!r} is no zone name like Asia/Tokyo") from None
+        self.kind = kind
+        self._settings = config.input
+        self._fields = FieldMap(kind, config)
+        _check_time_zone(config.input.time_zone)
         self._session = scratch_session(config.input.time_zone)
         self._scores = ScoreReader(self._session, self._fields, config.input)
-        self._decisions = {
-            fold(word): DECISIONS.index(name)
-            for word, name in ({n: n for n in DECISIONS} | config.input.decisions).items()
-        }
+        words = {name: name for name in DECISIONS} | config.input.decisions
+        self._decisions = {fold(word): DECISIONS.index(name) for word, name in words.items()}
         if config.input.time_format:
-            try:
-                self._session.rows("SELECT try_strptime('', $1)", config.input.time_format)
-            except duckdb.Error as error:
-                raise CalmonError(f"input.time_format is not usable: {error}") from None
+            _check_time_format(self._session, config.input.time_format)
         inputs = pa.schema(dict.fromkeys(["line", *map(envelope_column, self._fields.enveloped)], pa.string()))
         self._transform = Transform(self._session, self._extraction_sql(), "records", inputs)
 
     def parse(self, chunk: Chunk, catalog: Catalog, now: float) -> Parsed:
-        """A record that trips the parser itself is rejected too, or it would hold up its whole topic for good."""
+        """Split a chunk into rows and rejects.
+
+        A record that trips the parser itself is rejected too, or it would hold up its whole topic for good.
+        """
         try:
             return self._parse(chunk, catalog, now)
         except _RECORD_FAULTS:
@@ -89,6 +94,7 @@ class Parser:
             return self._parse(chunk, catalog, now, self._culprits(chunk, np.arange(len(chunk)), catalog, now))
 
     def _culprits(self, chunk: Chunk, rows: Array, catalog: Catalog, now: float) -> list[int]:
+        """Those of `rows` that the parser fails on, found by halving."""
         try:
             self._parse(chunk.take(rows), catalog, now)
         except _RECORD_FAULTS:
@@ -105,24 +111,11 @@ class Parser:
         batch = Extracted(self._extract(chunk, text, verdicts), text, self._fields, verdicts)
         for field in set(NUMBERS) & set(batch.table.column_names):
             batch.check_number(field)
-        if self.kind == "feedback":
-            columns = self._feedback(batch, catalog, now)
-        else:
-            logits, names = self._scores.read(batch.table, text, verdicts)
-            columns = (
-                self._inference(batch, present(logits), now)
-                if self.kind == "inference"
-                else self._validation(batch, logits)
-            )
-            # A copy, since any column of DuckDB's result keeps all the others in memory.
-            columns |= {"logits": pa.concat_arrays([logits]), "names": names}
-            for field in batch.table.column_names:
-                if field.startswith(SEGMENT):
-                    columns[field] = names_column(batch.names(field, lambda name: name or NO_VALUE, free_text=True))
-        rows = pa.table(columns)
+        rows = pa.table(self._columns(batch, catalog, now))
         if self.kind == "inference":
             _check_classes(rows, catalog, verdicts)
-        rows = rows if verdicts.good.all() else rows.filter(verdicts.good)
+        if not verdicts.good.all():
+            rows = rows.filter(verdicts.good)
         if self.kind != "validation":
             rows = rows.append_column("key", pa.array(keys_of(whole(rows["request_id"]))))
         if self.kind == "inference":
@@ -131,15 +124,31 @@ class Parser:
         rejects = _rejects(chunk, rejected, verdicts)
         return Parsed(self.kind, rows, rejects, verdicts.empty, good=verdicts.good, rejected=rejected)
 
+    def _columns(self, batch: Extracted, catalog: Catalog, now: float) -> dict[str, pa.Array]:
+        """The columns of this kind of record, with a row for each record, good or not."""
+        if self.kind == "feedback":
+            return self._feedback(batch, catalog, now)
+        logits, names = self._scores.read(batch.table, batch.text, batch.verdicts)
+        if self.kind == "inference":
+            columns = self._inference(batch, present(logits), now)
+        else:
+            columns = self._validation(batch, logits)
+        # A copy, since any column of DuckDB's result keeps all the others in memory.
+        columns["logits"] = pa.concat_arrays([logits])
+        columns["names"] = names
+        for field in batch.table.column_names:
+            if field.startswith(SEGMENT):
+                columns[field] = names_column(batch.names(field, lambda name: name or NO_VALUE, free_text=True))
+        return columns
+
     def _extraction_sql(self) -> str:
+        """The query that takes every field out of the lines in `records`."""
         structure, expressions = self._fields.extraction()
         columns = {"is_json": "r IS NOT NULL"} | expressions
         for field in set(NUMBERS) & set(expressions):
             # Infinity marks a value that is there but is no number.
-            columns[field] = (
-                f"CASE WHEN {expressions[field]} <> '' THEN coalesce(try_cast({expressions[field]} AS "
-                "DOUBLE), 'inf') END"
-            )
+            text = expressions[field]
+            columns[field] = f"CASE WHEN {text} <> '' THEN coalesce(try_cast({text} AS DOUBLE), 'inf') END"
         if "logits" in expressions:
             columns |= mention_sql(self._fields, expressions)
         if "timestamp" in expressions:
@@ -148,32 +157,28 @@ class Parser:
         return f"SELECT {selected} FROM (SELECT *, try(json_transform(line, {structure})) AS r FROM records)"
 
     def _extract(self, chunk: Chunk, text: pa.Array, verdicts: Verdicts) -> pa.Table:
+        """A column for each field. Records that are no JSON object are rejected."""
         lines = {"line": text}
         for field, source in self._fields.enveloped.items():
             values = [chunk.envelope(row).get(source) if chunk.envelope else None for row in range(len(chunk))]
             lines[envelope_column(field)] = pa.array(values, pa.string())
         table = self._transform(pa.table(lines)).combine_chunks()
-        suspects = ~flags(table["is_json"]) | ~flags(pc.starts_with(text, "{"))
-        if (suspects := suspects & verdicts.good).any():
-            trimmed = pc.utf8_trim(text, " \t\r\n\x1a")
-            blank = flags(pc.equal(trimmed, ""))
-            if chunk.envelope:
-                verdicts.skip(blank)
-            verdicts.good &= ~blank  # a blank line is no record at all
-            verdicts.reject(
-                suspects & ~flags(table["is_json"]), "the record is not valid JSON; each must be whole, on one line"
-            )
-            verdicts.reject(suspects & ~flags(pc.starts_with(trimmed, "{")), "the record is not a JSON object")
+        _reject_non_objects(chunk, text, flags(table["is_json"]), verdicts)
         return table
 
     def _times(self, batch: Extracted, now: float) -> tuple[Array, Array]:
-        parsed, name = whole(batch.table["microseconds"]), self._fields.shown("timestamp")
-        unparsed = whole(batch.table["timestamp"])
-        unparsed = pc.if_else(pc.is_null(parsed), unparsed, None) if parsed.null_count else pa.nulls(len(parsed))
+        """Each record's time in microseconds, and whether it has one."""
+        parsed = whole(batch.table["microseconds"])
+        if parsed.null_count:
+            unparsed = pc.if_else(pc.is_null(parsed), whole(batch.table["timestamp"]), None)
+        else:
+            unparsed = pa.nulls(len(parsed))
+        name = self._fields.shown("timestamp")
         return timestamps.resolve(parsed, unparsed, batch.verdicts, self._settings, name, now)
 
     def _inference(self, batch: Extracted, scored: Array, now: float) -> dict[str, pa.Array]:
-        ids, (times, timed) = batch.ids(), self._times(batch, now)
+        ids = batch.ids()
+        times, timed = self._times(batch, now)
         batch.require("timestamp", timed)
         names = {
             field: names_column(batch.names(field))
@@ -186,15 +191,7 @@ class Parser:
             ~scored & ~(present(names["top_intent"]) & present(confidence)),
             f"the record needs logits, probabilities or score, or else {needs}",
         )
-        words = batch.names("decision")
-        decision = np.array([self._decisions.get(fold(word), -2) if word else -1 for word in words.names], np.int8)[
-            words.codes
-        ]
-        batch.verdicts.reject(
-            decision == -2,
-            f"{self._fields.shown('decision')} is not one of {', '.join(DECISIONS)}; "
-            "map other words in input.decisions",
-        )
+        decision = self._decision(batch)
         return {
             "request_id": ids,
             "time": pa.array(times // 1000),
@@ -205,12 +202,25 @@ class Parser:
             "second": names["second_intent"],
             "second_confidence": batch.number("second_confidence"),
             "margin": batch.number("margin"),
-            "decision": pa.array(decision, mask=decision < 0),
+            "decision": decision,
             "threshold": batch.number("threshold_used"),
         }
 
+    def _decision(self, batch: Extracted) -> pa.Array:
+        """Each record's decision as an index into `DECISIONS`. A word that names none is rejected."""
+        words = batch.names("decision")
+        by_word = [self._decisions.get(fold(word), _UNKNOWN_DECISION) if word else _NO_DECISION for word in words.names]
+        decision = np.array(by_word, np.int8)[words.codes]
+        batch.verdicts.reject(
+            decision == _UNKNOWN_DECISION,
+            f"{self._fields.shown('decision')} is not one of {', '.join(DECISIONS)}; "
+            "map other words in input.decisions",
+        )
+        return pa.array(decision, mask=decision < 0)
+
     def _feedback(self, batch: Extracted, catalog: Catalog, now: float) -> dict[str, pa.Array]:
-        ids, (times, timed) = batch.ids(), self._times(batch, now)
+        ids = batch.ids()
+        times, timed = self._times(batch, now)
         label = batch.label("resolved_intent", catalog)
         source = names_column(batch.names("label_source"))
         # Feedback may use these two names for something else, so a value that names no model is ignored.
@@ -225,16 +235,43 @@ class Parser:
         return {"label": label, "weight": whole(batch.table["sample_weight"])}
 
     def _skip_unlabelled(self, batch: Extracted, field: str, label: pa.Array) -> None:
-        """A null label says nothing; a record with no such field at all is more likely a wrong mapping."""
+        """Skip the records with a null label. Reject those with no such field, which suggests a wrong mapping."""
         unlabelled = ~present(label) & batch.verdicts.good
         if unlabelled.any() and field in self._fields.paths:
             statement = f"SELECT json_exists(line, {self._fields.pointer(field)}) AS found FROM lines"
+            lines = pa.table({"line": batch.text.filter(unlabelled)})
             found = ~unlabelled
-            found[unlabelled] = flags(
-                self._session.table(statement, lines=pa.table({"line": batch.text.filter(unlabelled)}))["found"]
-            )
+            found[unlabelled] = flags(self._session.table(statement, lines=lines)["found"])
             batch.require(field, found)
         batch.verdicts.skip(unlabelled)
+
+
+def _check_time_zone(name: str) -> None:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise CalmonError(f"input.time_zone {name!r} is no zone name like Asia/Tokyo") from None
+
+
+def _check_time_format(session: Session, time_format: str) -> None:
+    try:
+        session.rows("SELECT try_strptime('', $1)", time_format)
+    except duckdb.Error as error:
+        raise CalmonError(f"input.time_format is not usable: {error}") from None
+
+
+def _reject_non_objects(chunk: Chunk, text: pa.Array, is_json: Array, verdicts: Verdicts) -> None:
+    """Reject what is no JSON object. A blank Kafka message counts as empty, and a blank line as no record at all."""
+    suspects = verdicts.good & ~(is_json & flags(pc.starts_with(text, "{")))
+    if not suspects.any():
+        return
+    trimmed = pc.utf8_trim(text, _PADDING)
+    blank = flags(pc.equal(trimmed, ""))
+    if chunk.envelope:
+        verdicts.skip(blank)
+    verdicts.good &= ~blank
+    verdicts.reject(suspects & ~is_json, "the record is not valid JSON; each must be whole, on one line")
+    verdicts.reject(suspects & ~flags(pc.starts_with(trimmed, "{")), "the record is not a JSON object")
 
 
 def _hints(column: pa.ChunkedArray) -> Categories:
@@ -256,6 +293,7 @@ def _check_classes(rows: pa.Table, catalog: Catalog, verdicts: Verdicts) -> None
 
 
 def _rejects(chunk: Chunk, rows: Array, verdicts: Verdicts) -> pa.Table:
+    """These rows of a chunk as `REJECTS`."""
     if not len(rows):
         return _NO_REJECTS
     records = [record.rstrip(b"\r\n") for record in chunk.records.take(rows).to_pylist()]
@@ -268,6 +306,3 @@ def _rejects(chunk: Chunk, rows: Array, verdicts: Verdicts) -> pa.Table:
         [json.dumps(chunk.envelope(row)) if chunk.envelope else None for row in rows.tolist()],
     ]
     return pa.table(columns, schema=REJECTS)
-
-
-_NO_REJECTS = REJECTS.empty_table()
