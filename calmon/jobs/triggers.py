@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from calmon.alerts.rules.pipeline import DRIFT_RULES
+from calmon.alerts.rules.repair import DRIFT_RULES
 from calmon.alerts.rules.rule import Rule
 from calmon.calibration.fitting import SEGMENT_METHOD
 from calmon.schemas.alerts import Alert

@@ -19,6 +19,9 @@ GROUP_FIELD = "class_group"
 
 FieldName = Annotated[str, Meta(pattern=r"^[^@\x00-\x1f][^\x00-\x1f]{0,99}$")]
 Price = Annotated[float, Meta(ge=0)]
+Method = Annotated[
+    str, Meta(pattern=r"^(temperature|class_temperature|segment_temperature:.+|bias|vector|dirichlet|platt|isotonic)$")
+]
 WindowHours = Annotated[int, Meta(ge=1, le=14 * 24)]
 
 
@@ -112,6 +115,7 @@ class RefitSettings(Section):
     """`[refit]`: the refit's window, and what a promotion takes."""
 
     auto_promote: bool = True
+    methods: Annotated[list[Method], Meta(min_length=1)] = field(default_factory=lambda: ["temperature"])
     window_days: Annotated[int, Meta(ge=3, le=90)] = 14
     hold_hours: Annotated[int, Meta(ge=4, le=72)] = 48
     min_labels: Annotated[int, Meta(ge=40)] = 400

@@ -1,4 +1,4 @@
-"""Rules on the flow of data, and on the refit loop itself."""
+"""Rules on the flow of data."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,10 +8,7 @@ import numpy as np
 from calmon.alerts.context import LOOKBACK_HOURS, Context
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.calibration.scores import Array
-from calmon.schemas.times import HOUR, hour_after, parse_time
-
-DRIFT_RULES = ("ece_high", "overconfidence", "ece_drift")
-"""The rules on the whole model that a refit is meant to answer."""
+from calmon.schemas.times import HOUR
 
 # A share of fewer records than this is too small a matter for a ticket.
 _FEWEST_RECORDS = 20
@@ -176,63 +173,3 @@ def baseline_missing(context: Context, rule: Rule) -> Iterator[Finding]:
         return
     requests = context.traffic().requests.sum()
     yield Finding(Verdict.BREACH, f"{requests:,.0f} requests are stored, but most rules and the refit need a baseline.")
-
-
-def calibrator_not_adopted(context: Context, rule: Rule) -> Iterator[Finding]:
-    """Too few requests log the calibrator that was swapped in. It is pending until the window has passed."""
-    model = context.model
-    if not model or len(model.state.activations) == 1:
-        yield Finding(Verdict.CLEAR)
-        return
-    swap = model.state.activations[-1]
-    # Only whole hours after the swap count, and of those the latest.
-    hours = min(context.snapshot.end - hour_after(swap.time), rule.window_hours + 1)
-    recent = slice(LOOKBACK_HOURS - max(hours, 0), None)
-    requests = context.traffic().requests[recent].sum()
-    if requests < _FEWEST_RECORDS:
-        yield Finding(Verdict.UNKNOWN)
-        return
-    share = context.traffic(model.served_by(swap.version)).requests[recent].sum() / requests
-    lagging = share < rule.limit
-    due = context.snapshot.now - swap.time >= rule.window_hours * HOUR
-    halfway_to_all = (1 + rule.limit) / 2
-    yield Finding(
-        verdict(breach=lagging and due, clear=share >= halfway_to_all, pending=lagging),
-        f"{share:.0%} of recent requests log the active calibrator, {swap.version}.",
-        value=share,
-    )
-
-
-def refit_overdue(context: Context, rule: Rule) -> Iterator[Finding]:
-    """A drift rule has fired for the whole window, and no refit has run since it began."""
-    now = context.snapshot.now
-    run = context.snapshot.runs.get(context.name)
-    drifts = [parse_time(alert.fired_at) for name in DRIFT_RULES if (alert := context.firing(name)) and alert.fired_at]
-    unanswered = [fired for fired in drifts if not run or parse_time(run.time) < fired]
-    hours_waited = (now - min(unanswered, default=now)) / HOUR
-    yield Finding(
-        Verdict.BREACH if hours_waited >= rule.window_hours else Verdict.CLEAR,
-        f"Drift has waited {hours_waited:.0f} hours for a refit.",
-        value=hours_waited,
-        threshold=rule.window_hours,
-    )
-
-
-def retrain_needed(context: Context, rule: Rule) -> Iterator[Finding]:
-    """A refit escalated during this spell of `ece_high`. It resolves only when that rule does."""
-    ece_high = context.firing("ece_high")
-    run = context.snapshot.runs.get(context.name)
-    if not ece_high:
-        yield Finding(Verdict.CLEAR, "ece_high is not firing.")
-    elif run and run.outcome == "escalated" and ece_high.incident in run.incidents:
-        window = {"from": run.window_start, "to": run.window_end}
-        yield Finding(
-            Verdict.BREACH,
-            run.reason,
-            value=run.after.ece if run.after else None,
-            labels=run.held_out_labels,
-            threshold=ece_high.threshold,
-            details={"diagnosis": run.diagnosis, "proposals": run.proposals, "labelled_window": window},
-        )
-    else:
-        yield Finding(Verdict.HOLD)

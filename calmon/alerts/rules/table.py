@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import msgspec
 
-from calmon.alerts.rules import bounds, ece, ids, labelled, pipeline, unlabelled
+from calmon.alerts.rules import adoption, bounds, ece, ids, labelled, labelling, pipeline, repair, unlabelled
 from calmon.alerts.rules.rule import Rule
 from calmon.errors import CalmonError
 from calmon.schemas.config import CLASS_FIELD, Config
@@ -29,13 +29,15 @@ RULES = (
     Rule("class_mix_shift", unlabelled.distribution_shift, "ticket", 0.05),
     Rule("base_rate_shift", labelled.base_rate_shift, "ticket", 0.03, 48, min_labels=200, proposes="bias"),
     Rule("target_missed", bounds.target_missed, "ticket", sigmas=3.0),
-    Rule("retrain_needed", pipeline.retrain_needed, "page"),
-    Rule("refit_overdue", pipeline.refit_overdue, "page"),
-    Rule("calibrator_not_adopted", pipeline.calibrator_not_adopted, "ticket", 0.9, 1),
+    Rule("retrain_needed", repair.retrain_needed, "page"),
+    Rule("refit_overdue", repair.refit_overdue, "page"),
+    Rule("calibrator_not_adopted", adoption.calibrator_not_adopted, "ticket", 0.9, 1),
     Rule("baseline_missing", pipeline.baseline_missing, "ticket"),
     Rule("traffic_missing", pipeline.traffic_missing, "ticket", 3),
     Rule("labels_missing", pipeline.labels_missing, "ticket", 4, per_model=False),
     Rule("labels_unmatched", pipeline.labels_unmatched, "ticket", 0.8, per_model=False),
+    Rule("label_source_biased", labelling.label_source_biased, "ticket"),
+    Rule("labels_too_late", labelling.labels_too_late, "ticket", 0.1, per_model=False),
     Rule("ids_reused", ids.ids_reused, "ticket", 0.01, per_model=False),
     Rule("bad_records", pipeline.bad_records, "ticket", 0.01, 3, per_model=False),
     Rule("offsets_lost", pipeline.offsets_lost, "ticket", per_model=False),

@@ -55,16 +55,9 @@ def _depth(record: bytes) -> int:
 def _decoded(records: pa.Array, verdicts: Verdicts) -> pa.StringArray:
     """The good records as text. Only when the chunk as a whole is not UTF-8 are they checked one by one."""
     try:
-        return _good(records, verdicts).cast(pa.string())
+        return only(records, verdicts.good).cast(pa.string())
     except pa.ArrowInvalid:
         for row, record in enumerate(records.to_pylist()):
             if record and record.decode(errors="ignore").encode() != record:
                 verdicts.reject_one(row, "the record is not UTF-8 text")
-        return _good(records, verdicts).cast(pa.string())
-
-
-def _good(records: pa.Array, verdicts: Verdicts) -> pa.Array:
-    """The records, with null for each that is not good."""
-    if verdicts.good.all():
-        return records
-    return only(records, verdicts.good)
+        return only(records, verdicts.good).cast(pa.string())
