@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,52 +16,79 @@ from calmon.data.cube import OVERALL, WHOLE, Cube
 from calmon.data.history import Timeline
 
 
-def _no_rows() -> Array:
-    return np.empty(0, np.int32)
+class _Rows(NamedTuple):
+    """Changes to the sums, in order of their requests' hour."""
+
+    hours: Array
+    places: Array
+    """Each change's value and cell, as one number."""
+    arrivals: Array
+    measures: Array
+
+    def within(self, first: int, end: int) -> "_Rows":
+        """Those to a range of hours, without a copy."""
+        rows = slice(*self.hours.searchsorted(np.array([first, end], np.int32)))
+        return _Rows(*(column[rows] for column in self))
+
+    def added_up(self, index: Array, size: int, now: int) -> Array:
+        """The measures that arrived before `now`, added into `size` rows, each to the row that `index` gives it."""
+        arrived = (self.arrivals < now).astype(float)
+        spread = csc_array((arrived, index, np.arange(len(index) + 1, dtype=np.int32)), (size, len(index)))
+        return spread @ self.measures
+
+
+def _no_rows() -> _Rows:
+    numbers = np.empty(0, np.int32)
+    return _Rows(numbers, numbers, numbers, np.empty((0, len(MEASURES))))
+
+
+def _merged(rows: _Rows, now: int) -> _Rows:
+    """One row for all that arrived before `now` in each hour and place. The rest is dropped."""
+    keys = rows.hours.astype(np.int64) << 32 | rows.places
+    arrived = np.flatnonzero(rows.arrivals < now)
+    order = arrived[np.argsort(keys[arrived], kind="stable")]
+    is_first = np.diff(keys[order], prepend=-1) != 0
+    firsts = order[is_first]
+    index = np.zeros(len(keys), np.int32)
+    index[order] = is_first.cumsum() - 1
+    measures = rows.added_up(index, max(len(firsts), 1), now)[: len(firsts)]
+    return _Rows(rows.hours[firsts], rows.places[firsts], rows.arrivals[firsts], measures)
+
+
+def _joined(parts: Sequence[_Rows]) -> _Rows:
+    return _Rows(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass
 class _Changes:
-    """The changes to one field's sums under one logged calibrator, in order of arrival."""
+    """The changes to one field's sums under one logged calibrator.
+
+    Both parts are in order of hour, so a read costs what its own range holds, however much is kept.
+    """
 
     values: dict[str, int] = field(default_factory=dict)
-    arrivals: Array = field(default_factory=_no_rows)
-    hours: Array = field(default_factory=_no_rows)
-    places: Array = field(default_factory=_no_rows)
-    """Each change's value and cell, as one number."""
-    measures: Array = field(default_factory=lambda: np.empty((0, len(MEASURES))))
+    past: _Rows = field(default_factory=_no_rows)
+    """All that had arrived when `keep` was last called, merged."""
+    coming: _Rows = field(default_factory=_no_rows)
 
-    def keep(self, first: int, end: int) -> None:
-        """Drop the changes that arrive outside a range."""
-        rows = self._arriving(first, end)
-        self.arrivals = self.arrivals[rows]
-        self.hours = self.hours[rows]
-        self.places = self.places[rows]
-        self.measures = self.measures[rows]
-
-    def extend(self, arrivals: Array, hours: Array, places: Array, measures: Array) -> None:
-        """Add changes that arrive after all the others."""
-        self.arrivals = np.r_[self.arrivals, arrivals.astype(np.int32)]
-        self.hours = np.r_[self.hours, hours.astype(np.int32)]
-        self.places = np.r_[self.places, places.astype(np.int32)]
-        self.measures = np.concatenate([self.measures, measures])
+    def keep(self, first: int, now: int) -> None:
+        """Drop the hours before `first`, and the changes that arrive from `now` on."""
+        self.past = _merged(_joined([part.within(first, now) for part in (self.past, self.coming)]), now)
+        self.coming = _no_rows()
 
     def summed(self, edges: Sequence[int], now: int, flat: bool) -> Array:
         """What had arrived before `now`, with the axes period, value, cell and measure."""
-        rows = self._arriving(edges[0], now)
         cells = 1 if flat else CELLS
         period_size = len(self.values) * cells
         periods = len(edges) - 1
-        # Hours outside the edges go to a spare period at the end.
-        period_of_hour = np.r_[periods, np.arange(periods).repeat(np.diff(edges)), periods]
-        starts = (period_of_hour * period_size).astype(np.int32).take(self.hours[rows] - (edges[0] - 1), mode="clip")
-        index = starts + (self.places[rows] // CELLS if flat else self.places[rows])
-        shape = ((periods + 1) * period_size, len(index))
-        spread = csc_array((np.ones(len(index)), index, np.arange(len(index) + 1, dtype=np.int32)), shape)
-        return (spread @ self.measures[rows]).reshape(periods + 1, -1, cells, len(MEASURES))[:-1]
-
-    def _arriving(self, first: int, end: int) -> slice:
-        return slice(*self.arrivals.searchsorted(np.array([first, end], np.int32)))
+        starts = (np.arange(periods, dtype=np.int32) * period_size).repeat(np.diff(edges))
+        sums = np.zeros((periods * period_size, len(MEASURES)))
+        for part in (self.past, self.coming):
+            rows = part.within(edges[0], edges[-1])
+            if len(rows.hours):
+                index = starts[rows.hours - edges[0]] + (rows.places // CELLS if flat else rows.places)
+                sums += rows.added_up(index, len(sums), now)
+        return sums.reshape(periods, -1, cells, len(MEASURES))
 
 
 class ArrivingSums:
@@ -70,28 +98,29 @@ class ArrivingSums:
         self._changes: dict[tuple[str, str], dict[str, _Changes]] = {}
         """By model version and field, then by logged calibrator."""
 
-    def keep(self, first: int, end: int) -> None:
-        """Drop the changes that arrive outside a range."""
+    def keep(self, first: int, now: int) -> None:
+        """Drop the hours before `first`, and the changes that arrive from `now` on."""
         for by_calibrator in self._changes.values():
             for changes in by_calibrator.values():
-                changes.keep(first, end)
+                changes.keep(first, now)
 
     def extend(self, sums: pa.Table, arrivals: Array) -> None:
-        """Add rows of sums, each with its hour of arrival. They must arrive after all that is kept."""
+        """Add rows of sums, each with its hour of arrival. A call of `keep` must come before each of this."""
         if not len(sums):
             return
         owners = sums.select(["model_version", "field", "calibrator"])
         groups = row_groups(owners)
         values = categories(sums["value"])
-        hours = numbers(sums["hour"])
+        hours = numbers(sums["hour"]).astype(np.int32)
         cells = numbers(sums["cell"])
         measures = np.column_stack([numbers(sums[name]) for name in MEASURES])
-        for rows in np.split(np.lexsort((arrivals, groups)), np.bincount(groups).cumsum()[:-1]):
+        for rows in np.split(np.lexsort((hours, groups)), np.bincount(groups).cumsum()[:-1]):
             name, field_name, calibrator = (column[rows[0]].as_py() for column in owners.columns)
             changes = self._changes.setdefault((name, field_name), {}).setdefault(calibrator, _Changes())
             used, index = factorize(values.codes[rows])
             places = np.array([changes.values.setdefault(values.names[code], len(changes.values)) for code in used])
-            changes.extend(arrivals[rows], hours[rows], places[index] * CELLS + cells[rows], measures[rows])
+            places = (places[index] * CELLS + cells[rows]).astype(np.int32)
+            changes.coming = _Rows(hours[rows], places, arrivals[rows].astype(np.int32), measures[rows])
 
     def cube(
         self, model: str, fields: Sequence[str], edges: Sequence[int], served: CalibratorFilter, flat: bool, now: int

@@ -55,7 +55,7 @@ class Backtest:
     @property
     def replay(self) -> Replay:
         """The loaded logs as a history. Nothing may be added once this is taken."""
-        self._replay = self._replay or Replay(self.pipeline)
+        self._replay = self._replay or Replay(self.pipeline, self.config.retention_days)
         return self._replay
 
     @property

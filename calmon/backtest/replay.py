@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from calmon.alerts.context import LABEL_PATIENCE_HOURS, LOOKBACK_HOURS
 from calmon.backtest.arriving_sums import ArrivingSums
 from calmon.backtest.rescoring import rescored
 from calmon.calibration.scores import Array
@@ -25,14 +24,16 @@ from calmon.storage import label_events, requests, sums
 _HOURS = 1 << 20
 # As doubles, 48 MB.
 _VALUES_AT_ONCE = 6_000_000
-_KEPT_HOURS = LOOKBACK_HOURS + LABEL_PATIENCE_HOURS
+# Rules look back six weeks from their last labelled hour, which may itself lag by as long as requests are kept.
+_LOOKBACK_DAYS = 42
 _END_OF_TIME = 1e12
 
 
 class Replay:
     """A `History` over a scratch database's records. `hours` moves its clock."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, retention_days: int) -> None:
+        self._kept_hours = 24 * (_LOOKBACK_DAYS + retention_days)
         self._pipeline = pipeline
         self._database = pipeline.database
         self._now = 0
@@ -44,6 +45,7 @@ class Replay:
         for name, hour, count in requests.by_hour(self._database):
             self._requests[name][hour] = count
             self._requests[None][hour] += count
+        self._request_pairs = {name: np.array(list(counts.items())) for name, counts in self._requests.items()}
         self._labels: defaultdict[LabelOutcome | None, Counter[int]] = defaultdict(Counter)
         """By outcome, or None for all, and then by hour of arrival."""
         for hour, outcome, count in label_events.outcomes_by_hour(self._database):
@@ -90,7 +92,8 @@ class Replay:
 
     def span(self, model: str | None, now: float) -> tuple[int, int] | None:
         """As `History.span`."""
-        return span_of([pair for pair in self._requests[model].items() if pair[0] < self._now], now)
+        pairs = self._request_pairs.get(model)
+        return None if pairs is None else span_of(pairs[: np.searchsorted(pairs[:, 0], self._now)], now)
 
     def arrivals(self, start: int, end: int) -> Arrivals:
         """As `History.arrivals`. A reject has no time, so there are none."""
@@ -148,6 +151,6 @@ class Replay:
         )
         arrivals, hours = np.divmod(numbers(loaded["hour"]), _HOURS)
         loaded = replaced(loaded, hour=hours)
-        self._sums.keep(start - _KEPT_HOURS, start)
+        self._sums.keep(start - self._kept_hours, start)
         self._sums.extend(loaded, arrivals)
         return loaded, arrivals

@@ -22,6 +22,10 @@ MARGIN = "@margin"
 # By class: `labels` is how often it is true, `label_confidence` its probability, `brier` their squared difference.
 TRUTH = "@truth"
 SOURCE = "@source"
+# By bucket of the label's delay. For a binary model, one of the next two follows the bucket: the true class.
+DELAY = "@delay"
+NEGATIVE = ":0"
+POSITIVE = ":1"
 OUTSIDE = "@outside"  # labels outside the class list
 TOP_LABEL = "@top:"  # prefixes a field of a binary model whose cells are bins of top confidence, as other models' are
 

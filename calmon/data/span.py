@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calmon.calibration.scores import Array
 from calmon.schemas.times import hour_after
 
 # At each end, this many requests may be strays, though at most a hundredth of all.
@@ -15,15 +16,16 @@ _FEW_REQUESTS = 10
 _SILENCE_HOURS = (6, 24)
 
 
-def span_of(requests_by_hour: Sequence[tuple[int, float]], now: float) -> tuple[int, int] | None:
+def span_of(requests_by_hour: Sequence[tuple[int, float]] | Array, now: float) -> tuple[int, int] | None:
     """From the first hour to just after the newest, of ascending (hour, requests) pairs.
 
     Hours that have not begun by `now` count only if there are no others. Nor do a few requests far from the rest.
     """
-    begun = [pair for pair in requests_by_hour if pair[0] < hour_after(now)] or requests_by_hour
-    if not begun:
+    pairs = np.asarray(requests_by_hour)
+    if not len(pairs):
         return None
-    hours, counts = np.array(begun).T
+    begun = np.searchsorted(pairs[:, 0], hour_after(now))
+    hours, counts = pairs[: begun or len(pairs)].T
     running = counts.cumsum()
     total = running[-1]
     strays = min(_MOST_STRAYS, max(total * _STRAY_SHARE, 1)) if total > _FEW_REQUESTS else 0

@@ -7,13 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from calmon.calibration.cells import CELLS, MEASURES, cell_of
+from calmon.calibration.delays import EDGES, bucket_of
 from calmon.calibration.metrics import BINS, bin_of, brier_scores, log_losses
 from calmon.calibration.sample import NO_VALUE, Categories
 from calmon.calibration.scores import Array
 from calmon.calibration.thresholds import GRID, step_of
 from calmon.data.catalog import Catalog, Group
-from calmon.data.columns import ABSENT, POOLED, categories, factorize, numbers, segment_columns
-from calmon.data.cube import MARGIN, OUTSIDE, OVERALL, SOURCE, STEP, TOP_LABEL, TRUTH
+from calmon.data.columns import ABSENT, POOLED, categories, factorize, flags, numbers, present, segment_columns
+from calmon.data.cube import DELAY, MARGIN, NEGATIVE, OUTSIDE, OVERALL, POSITIVE, SOURCE, STEP, TOP_LABEL, TRUTH
 from calmon.monitor.classes import canonical, class_of, fold
 from calmon.monitor.derive import decider_for, derived, least_margin
 from calmon.monitor.scoring import served_probabilities
@@ -121,6 +122,8 @@ class _Part:
             measures["scored"] = scored
             yield self._truth(probabilities, truth, counts & (truth >= 0))
             yield self._sum(OUTSIDE, label, {"labels": (counts & (truth < 0)) * 1.0}, cell=0)
+        if "label_time" in self.rows.column_names:
+            yield self._delays(truth, correct, counts)
         yield from self._by_segment(measures)
         yield self._sum(STEP, Categories(step_of(self.confidence), _STEP_NAMES), judged(counts))
         yield self._sum(
@@ -128,6 +131,19 @@ class _Part:
             sources.renamed(name or NO_VALUE for name in sources.names),
             judged(named) | {"matched": measures["matched"]},
         )
+
+    def _delays(self, truth: Array, correct: Array, counts: Array) -> pa.Table:
+        """The labels by their delay. An undated one's runs from its request's receipt, so a backfill has none."""
+        asked_ms = np.where(
+            flags(self.rows["dated"]), numbers(self.rows["time"]), 1000 * numbers(self.rows["received"])
+        )
+        buckets = bucket_of((numbers(self.rows["label_time"]) // 1000 - asked_ms) / HOUR_MS)
+        names = [str(bucket) for bucket in range(len(EDGES))]
+        if len(self.classes) == 2:
+            buckets = 2 * buckets + (truth == 1)
+            names = [name + side for name in names for side in (NEGATIVE, POSITIVE)]
+        known = (counts & present(self.rows["dated"])) * 1.0
+        return self._sum(DELAY, Categories(buckets, names), {"labels": known, "correct": known * correct}, cell=0)
 
     def _correct(self, label: Categories, truth: Array) -> Array:
         if self.classes:

@@ -5,7 +5,6 @@ A model is a task, such as routing intents or scoring fraud. Its versions share 
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from itertools import combinations
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from calmon.calibration.scores import Array
 from calmon.data.catalog import Catalog
 from calmon.data.columns import ABSENT, categories
 from calmon.monitor.classes import class_indices, fold
+from calmon.schemas.config import is_listed
 
 UNCLASSED = -1
 """In place of a model: a version whose classes are unknown, and which may therefore belong to any."""
@@ -100,7 +100,7 @@ class Models:
 def _declared_model(version: str, declared: Mapping[str, Sequence[str]]) -> int | None:
     """The first model with a pattern that matches."""
     for model, patterns in enumerate(declared.values()):
-        if any(version == pattern or fnmatchcase(version, pattern) for pattern in patterns):
+        if is_listed(version, patterns):
             return model
     return None
 

@@ -33,10 +33,9 @@ class SumUpdates:
             return
         # A label is small, but its request holds a logit for each class, so the requests come in pieces.
         for piece in requests.with_serials(self._session, numbers(changed["serial"]), self._rows_at_once):
-            own = changed.select(["label", "source"]).take(rows_of_keys(piece["serial"], changed["serial"]))
-            self._changes.append(
-                self._aggregator.labels(replaced(piece, label=own["label"], source=own["source"]), sign)
-            )
+            own = changed.take(rows_of_keys(piece["serial"], changed["serial"]))
+            rows = replaced(piece, **{name: own[name] for name in ("label", "source", "label_time", "dated")})
+            self._changes.append(self._aggregator.labels(rows, sign))
 
     def store(self) -> None:
         """Write what was gathered."""

@@ -1,6 +1,9 @@
 """The TOML config. Every setting has a working default, and an unknown key is an error."""
 
+import math
 import tomllib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -52,8 +55,34 @@ class Input(Section):
     time_zone: str = "UTC"
 
 
-class Labels(Section):
-    """`[labels]`: which labels count."""
+class LabelTerms(Section, kw_only=True):
+    """How long a label may take, and what it means if none comes. `[labels]` and `[models.NAME]` both take these."""
+
+    horizon_days: Positive | None = None
+    silence_class: Annotated[str, Meta(pattern=r"\S")] | None = None
+    silence_confirms: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.silence_class and self.silence_confirms:
+            raise ValueError("silence means one thing: give `silence_class` or `silence_confirms`, not both")
+
+    @property
+    def states_silence(self) -> bool:
+        """Whether a request with no label is taken to have one."""
+        return bool(self.silence_class or self.silence_confirms)
+
+    def over(self, defaults: "LabelTerms") -> "LabelTerms":
+        """These terms, with `defaults` for the horizon and for the meaning of silence where they give none."""
+        silence = defaults if self.silence_class is None and self.silence_confirms is None else self
+        return LabelTerms(
+            horizon_days=self.horizon_days or defaults.horizon_days,
+            silence_class=silence.silence_class,
+            silence_confirms=silence.silence_confirms,
+        )
+
+
+class Labels(LabelTerms):
+    """`[labels]`: which labels count, and when."""
 
     exclude_sources: list[str] = []
 
@@ -154,10 +183,15 @@ class CustomRule(Section):
             raise ValueError("a custom rule takes exactly one of `above` and `below`")
 
 
-class ModelSettings(Section):
+class ModelSettings(LabelTerms):
     """`[models.NAME]`: the versions that do one task, and so share labels. `*` in a name is a wildcard."""
 
     versions: Annotated[list[str], Meta(min_length=1)]
+
+
+def is_listed(model_version: str, patterns: Iterable[str]) -> bool:
+    """Whether one of a model's `versions` stands for this one."""
+    return any(model_version == pattern or fnmatchcase(model_version, pattern) for pattern in patterns)
 
 
 class Config(Section):
@@ -200,6 +234,24 @@ class Config(Section):
             if missing := set(route.receivers) - self.receivers.keys():
                 name = min(missing)
                 raise ValueError(f"a route names the receiver `{name}`, which has no [receivers.{name}]")
+        self._check_terms("labels", self.labels)
+        for name, model in self.models.items():
+            self._check_terms(f"models.{name}", model.over(self.labels))
+
+    def _check_terms(self, section: str, terms: LabelTerms) -> None:
+        if terms.horizon_days is None:
+            if terms.states_silence:
+                raise ValueError(f"[{section}] says what silence means, so it needs `horizon_days`: silence by when?")
+        elif (needed := terms.horizon_days + self.refit.window_days) > self.retention_days:
+            raise ValueError(
+                f"`horizon_days` in [{section}] and the refit's window need requests to be kept for longer; "
+                f"set `retention_days` to {math.ceil(needed) if math.isfinite(needed) else needed} or more"
+            )
+
+    def label_terms(self, model_version: str) -> LabelTerms:
+        """The terms that hold for a model version's labels."""
+        declared = (model for model in self.models.values() if is_listed(model_version, model.versions))
+        return next(declared, self.labels).over(self.labels)
 
     @property
     def slicings(self) -> list[str]:

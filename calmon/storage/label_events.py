@@ -20,8 +20,8 @@ def create(session: Session) -> None:
     """Work out the events from the matches."""
     session.run(f"""
         CREATE TABLE label_events AS
-        SELECT requests.*, label, source, arrives, leaves FROM requests JOIN (
-            SELECT serial, label, source,
+        SELECT requests.*, label, source, said_at AS label_time, true AS dated, arrives, leaves FROM requests JOIN (
+            SELECT serial, label, source, if(dated, label_time, time * 1000) AS said_at,
                 greatest(if(dated, label_time, 0) // {_HOUR_US}, time // {HOUR_MS}) AS arrives,
                 lead(arrives, 1, {_NEVER}) OVER (
                     PARTITION BY serial

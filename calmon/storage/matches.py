@@ -31,8 +31,8 @@ def remove(session: Session, keys: Array) -> None:
 def labelled(reader: Reader, model_version: str | None, start: int, end: int, one_in: int = 1) -> pa.Table:
     """The requests of a range of hours that have a label, each with its latest, thinned to about one in `one_in`."""
     query = f"""
-        SELECT requests.*, label, source FROM requests JOIN (
-            SELECT serial, label, source FROM matches WHERE latest AND time >= $2 AND time < $3 AND {THINNED}
-            AND ($1::VARCHAR IS NULL OR model_version = $1)
+        SELECT requests.*, label, source, label_time, dated FROM requests JOIN (
+            SELECT serial, label, source, label_time, dated FROM matches
+            WHERE latest AND time >= $2 AND time < $3 AND {THINNED} AND ($1::VARCHAR IS NULL OR model_version = $1)
         ) USING (serial) WHERE time >= $2 AND time < $3"""
     return requests.typed(reader.table(query, model_version, int(start) * HOUR_MS, int(end) * HOUR_MS, one_in))

@@ -6,7 +6,7 @@
 import pyarrow as pa
 
 from calmon.data.columns import POOLED
-from calmon.data.cube import MARGIN, OUTSIDE, OVERALL, STEP, TOP_LABEL, TRUTH
+from calmon.data.cube import DELAY, MARGIN, OUTSIDE, OVERALL, STEP, TOP_LABEL, TRUTH
 from calmon.schemas import limits
 from calmon.schemas.config import CLASS_FIELD
 from calmon.schemas.times import HOUR_MS
@@ -16,8 +16,8 @@ from calmon.storage.sums import SUMMED
 
 # An hour with so few requests keeps their keys, 800 bytes at most, so that a few strays do not close it.
 _FEW_REQUESTS = 100
-# The hourly record and a baseline are made from these. The classes and the histograms' bins bound their values.
-_WHOLE_FIELDS = (OVERALL, CLASS_FIELD, STEP, MARGIN, TRUTH, TOP_LABEL + OVERALL, TOP_LABEL + CLASS_FIELD)
+# The hourly record, maturity and a baseline are made from these. Classes and bins bound their values.
+_WHOLE_FIELDS = (OVERALL, CLASS_FIELD, STEP, MARGIN, TRUTH, DELAY, TOP_LABEL + OVERALL, TOP_LABEL + CLASS_FIELD)
 _HOUR = f"time // {HOUR_MS}"
 
 

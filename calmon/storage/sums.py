@@ -64,7 +64,7 @@ def cube(
     if (widths == widths[0]).all():
         period = f"(hour - $2) // {max(int(widths[0]), 1)}"
     else:
-        period = " + ".join(f"(hour >= {int(edge)})::INT" for edge in edges[1:-1])
+        period = _period_among([int(edge) for edge in edges[1:-1]])
     parameters: list[object] = [model_version, int(edges[0]), int(edges[-1]), only]
 
     def placeholders(values: Sequence[str]) -> str:
@@ -86,6 +86,16 @@ def cube(
     index = (numbers(sums["period"]), pair_of_row, numbers(sums["stratum"]))
     measures = np.array([numbers(sums[name]) for name in MEASURES])
     return Cube.of(slices, len(widths), index, measures, 1 if flat else CELLS)
+
+
+def _period_among(inner_edges: list[int], first: int = 0) -> str:
+    """An expression for a row's period, from `first` on. It bisects, so that hundreds of periods cost little."""
+    if not inner_edges:
+        return str(first)
+    middle = len(inner_edges) // 2
+    before = _period_among(inner_edges[:middle], first)
+    after = _period_among(inner_edges[middle + 1 :], first + middle + 1)
+    return f"if(hour < {inner_edges[middle]}, {before}, {after})"
 
 
 def timeline(reader: Reader, start: int, end: int) -> Timeline:
