@@ -1,4 +1,4 @@
-"""Logs built from a real DistilBERT router's logits. These run when its generator is beside the checkout."""
+"""Logs built from real models' logits. These run when their generators are beside the checkout."""
 
 import json
 import subprocess
@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from calmon.schemas.times import parse_time
+from calmon.schemas.times import DAY, parse_time
 from tests.support import scenarios
+from tests.support.backtests import BacktestResult
 from tests.support.expected import assert_same_hours
 from tests.support.processes import Daemon, cli, cli_json, eventually
-from tests.support.rig import BacktestEvents
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 pytestmark = pytest.mark.skipif(
@@ -26,8 +26,15 @@ CASES = [
 
 
 def pytest_generate_tests(metafunc):
-    if "seed" in metafunc.fixturenames:
-        if metafunc.config.getoption("full"):
+    full = metafunc.config.getoption("full")
+    if "condition" in metafunc.fixturenames:
+        metafunc.parametrize("condition", scenarios.SWAP_DAYS)
+        metafunc.parametrize("seed", range(1, 6) if full else [1])
+    if "doubled_on" in metafunc.fixturenames:
+        starts = [(0, 42), (0, 100), (30, 45), (60, 50), (100, 60)]
+        metafunc.parametrize(("from_day", "doubled_on"), starts if full else starts[:1])
+    if "scenario" in metafunc.fixturenames:
+        if full:
             runs = [(*case, seed, *when) for case in CASES for seed in range(1, 6) for when in ((14, 21), (3.5, 10))]
         else:
             runs = [(*case, i, 4 + i % 2 / 2, 10) for i, case in enumerate(CASES)]
@@ -38,8 +45,28 @@ def pytest_generate_tests(metafunc):
         )
 
 
+@pytest.fixture
+def full(request):
+    return request.config.getoption("full")
+
+
+@pytest.fixture
+def only_in_full(full):
+    if not full:
+        pytest.skip("needs --full")
+
+
+def run_script(name, *arguments):
+    command = [sys.executable, SHARED / name, *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+
+
 def generate(folder, scenario, *flags):
-    subprocess.run([sys.executable, SHARED / "traffic.py", scenario, folder, *map(str, flags)], check=True)
+    run_script("traffic.py", scenario, folder, *flags)
+    return record_baseline(folder)
+
+
+def record_baseline(folder):
     truth = json.loads((folder / "truth.json").read_text())
     named = ["--model-version", truth["model_version"], "--calibrator-version", truth["calibrator_version"]]
     cli(
@@ -56,7 +83,7 @@ def generate(folder, scenario, *flags):
 
 def test_scenario(tmp_path, scenario, flags, seed, drift_day, days):
     truth, logs = generate(tmp_path, scenario, *flags, "--seed", seed, "--drift-day", drift_day, "--days", days)
-    timeline = BacktestEvents(cli_json("backtest", *logs), parse_time(truth["drift_starts"]))
+    timeline = BacktestResult(cli_json("backtest", *logs), parse_time(truth["drift_starts"]))
     scenarios.check(scenario, timeline, truth["after"]["best_temperature"])
     if scenario == "biased-labels":
         cli("ingest", *logs)
@@ -67,14 +94,84 @@ def test_scenario(tmp_path, scenario, flags, seed, drift_day, days):
     (tmp_path / "inference.jsonl").unlink()
 
 
+def backtest_under(folder, condition, scenario, seed):
+    if condition == "few-labels":
+        flags = ["--per-hour", 10, "--label-rate", 0.2]
+    else:
+        flags = ["--traffic" if condition in ("cycle", "skew", "popular") else "--labels", condition]
+    days = scenarios.days_under(condition)
+    truth, logs = generate(folder, scenario, *flags, "--seed", seed, "--days", days, "--drift-day", scenarios.DRIFT_DAY)
+    (folder / "calmon.toml").write_text(scenarios.config_under(condition))
+    lines = cli_json("backtest", "--config", folder / "calmon.toml", *logs)
+    (folder / "inference.jsonl").unlink()
+    return truth, BacktestResult(lines, parse_time(truth["drift_starts"]) - scenarios.DRIFT_DAY * DAY)
+
+
+@pytest.mark.usefixtures("only_in_full")
+def test_a_healthy_model_is_left_alone(tmp_path, condition, seed):
+    _, result = backtest_under(tmp_path, condition, "healthy", seed)
+    scenarios.check_left_alone(condition, result)
+
+
+@pytest.mark.usefixtures("only_in_full")
+def test_a_drift_is_repaired(tmp_path, condition, seed):
+    truth, result = backtest_under(tmp_path, condition, "novel-intents", seed)
+    scenarios.check_repaired(condition, result, truth["after"]["best_temperature"])
+
+
+def backtest_of_stream(folder, stream, *flags, config=""):
+    """Hours count from the day on which logits double, if they do."""
+    run_script("recorded.py", "logs", SHARED / "data" / f"{stream}.parquet", folder, *flags)
+    truth, logs = record_baseline(folder)
+    path = folder / "calmon.toml"
+    path.write_text(path.read_text() + config)
+    lines = cli_json("backtest", "--config", path, *logs)
+    (folder / "events.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return BacktestResult(lines, parse_time(truth["drift_starts"]))
+
+
+def independent_score(folder, result):
+    """The generator's own score of a backtest that promoted only temperatures. The summary must agree with it."""
+    score = json.loads(run_script("recorded.py", "score", folder, folder / "events.jsonl"))
+    for figure in ("nll_served", "nll_never_refitted", "nll_refitted_daily"):
+        assert result.scores[figure] == pytest.approx(score[figure], rel=0.005), figure
+    return score
+
+
+@pytest.mark.usefixtures("only_in_full")
+def test_half_a_year_of_flights_is_mostly_quiet(tmp_path):
+    result = backtest_of_stream(tmp_path, "flights")
+    score = independent_score(tmp_path, result)
+    assert score["pages"] <= 4 and score["tickets"] <= 15 and score["swaps"] <= 3, result
+    assert score["incidents_after_day_28"] <= 5 and score["share_of_time_alerting"] <= 0.1, result
+    assert score["nll_served"] <= 1.003 * score["nll_never_refitted"], result
+
+
+def test_doubled_logits_are_caught_among_flights(tmp_path, from_day, doubled_on):
+    flags = ["--from-day", from_day, "--double-from-day", doubled_on, "--days", doubled_on + 6]
+    result = backtest_of_stream(tmp_path, "flights", *flags)
+    independent_score(tmp_path, result)
+    scenarios.check_doubling_caught(result)
+
+
+def test_electricity_is_followed_about_as_well_as_by_a_daily_refit(tmp_path, full):
+    result = backtest_of_stream(tmp_path, "electricity", *(() if full else ("--days", 120)))
+    score = independent_score(tmp_path, result)
+    assert score["nll_served"] <= 1.05 * score["nll_refitted_daily"] and score["pages"] <= 12, result
+
+
+@pytest.mark.usefixtures("only_in_full")
+def test_electricity_is_followed_better_with_a_bias(tmp_path):
+    result = backtest_of_stream(tmp_path, "electricity", config=scenarios.BIAS_ALLOWED)
+    assert result.scores["nll_served"] < result.scores["nll_refitted_daily"], result
+
+
 @pytest.mark.xdist_group("kafka")
 @pytest.mark.parametrize("flags", [(), ("--messy",)], ids=["clean", "messy"])
 @pytest.mark.parametrize("source", ["files", "http", "kafka"])
 def test_hourly_equals_the_reference(tmp_path, request, source, flags):
     _, logs = generate(tmp_path, "novel-intents", "--days", 2, "--drift-day", 1, "--per-hour", 300, *flags)
-    printed = subprocess.run(
-        [sys.executable, SHARED / "reference.py", tmp_path], check=True, capture_output=True
-    ).stdout
+    printed = run_script("reference.py", tmp_path)
     expected = [json.loads(line) for line in printed.splitlines()]
     lines = [(tmp_path / f"{name}.jsonl").read_bytes().splitlines() for name in ("inference", "feedback")]
     if source == "files":

@@ -1,13 +1,18 @@
 """What would have paged me? The whole loop on event time, in a scratch database, notifying no one."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from calmon.backtest.comparison import compare
 from calmon.backtest.events import Event, watch
+from calmon.backtest.hindsight import labelled_weeks
 from calmon.backtest.replay import Replay
-from calmon.data.catalog import Activation, Catalog, ModelVersion
+from calmon.backtest.rescoring import at_baseline
+from calmon.backtest.summary import Summary
+from calmon.data.catalog import Catalog, ModelVersion
 from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
 from calmon.jobs.monitor import Monitor
@@ -15,12 +20,12 @@ from calmon.monitor.pipeline import Pipeline
 from calmon.monitor.sum_updates import NoSumUpdates
 from calmon.schemas.config import AggregateSettings, Config
 from calmon.schemas.records import Counts
-from calmon.schemas.times import HOUR
+from calmon.schemas.times import HOUR, iso
 from calmon.storage.database import Database
 
 
 class Backtest:
-    """One replay of some logs. Load them with `add`, in any order, then take `events`."""
+    """One replay of some logs. Load them with `add`, in any order, then take `events`, and then the `summary`."""
 
     def __init__(
         self, folder: Path, models: Mapping[str, ModelVersion], settings: AggregateSettings, config: Config
@@ -29,12 +34,13 @@ class Backtest:
         # The replay adds up the rows itself, as they would have arrived.
         self.pipeline = Pipeline(database, config.server.quarantine_mb, NoSumUpdates)
         self.pipeline.use_settings(settings)
-        catalog = Catalog({name: _at_baseline(model) for name, model in models.items()})
+        catalog = Catalog({name: at_baseline(model) for name, model in models.items()})
         with database.write() as transaction:
             self.pipeline.use_catalog(transaction, catalog)
         self.config = replace(config, receivers={}, routes=[])
         self.untimed_labels = 0
         self._replay: Replay | None = None
+        self._fired = Counter[str]()
 
     def __enter__(self) -> "Backtest":
         return self
@@ -68,16 +74,29 @@ class Backtest:
     def events(self, keep_sums: bool = False, progress: Callable[[], object] = lambda: None) -> Iterator[Event]:
         """Run the loop hour by hour. With `keep_sums`, `monitor` can be reported on afterwards."""
         self.monitor = Monitor(self.pipeline, self.replay, self.config, publish_in=None)
+        self._as_logged = self.pipeline.aggregator
         found: list[Event] = []
         watch(self.monitor, found.append)
         for hour in self.replay.hours(*self.span, keep_sums):
             self.monitor.loop.tick(hour * HOUR)
+            self._fired.update(event["severity"] for event in found if event.get("state") == "firing")
             yield from found
             found.clear()
             progress()
 
-
-def _at_baseline(model: ModelVersion) -> ModelVersion:
-    """A model version before any swap. Its later calibrators stay known, since the logs may name them."""
-    first = Activation(model.state.baseline, 0, "baseline")
-    return ModelVersion(replace(model.state, activations=(first,), pinned=False), model.artifacts, model.references)
+    def summary(self) -> Summary:
+        """Sum up the replay, once `events` has run out. This reads the logs once more."""
+        first, end = self.span
+        comparisons = []
+        for name, model in self.pipeline.catalog.versions.items():
+            if self.replay.span(name, end * HOUR):
+                weeks = labelled_weeks(self.pipeline.database, self._as_logged, name, self.span)
+                comparisons.append(compare(model, weeks))
+        return Summary(
+            time=iso(end * HOUR),
+            days=(end - first) / 24,
+            pages=self._fired["page"],
+            tickets=self._fired["ticket"],
+            swaps=self.swaps,
+            models=comparisons,
+        )

@@ -1,6 +1,5 @@
 """The command that replays log files through the whole loop."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,7 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from calmon.cli import options
-from calmon.cli.output import event_line, is_news, print_json, progress, say
+from calmon.cli.event_table import event_lines, show_summary
+from calmon.cli.output import print_json, progress, say
 from calmon.errors import CalmonError
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def backtest(
 ) -> None:
     """What would have paged me? Replay logs through the whole loop, from the baseline in the state folder.
 
+    It ends with the NLL that calmon would have served, beside never refitting and beside a plain daily refit.
     It notifies no one and leaves the state as it is. --model-version chooses the report's model.
     """
     import tempfile
@@ -66,24 +67,23 @@ def backtest(
                 to_stderr=True,
             )
         first, end = run.span
-        fired = Counter[str]()
         with progress(end - first, "replaying", "h") as bar:
-            for event in run.events(keep_sums=bool(report), progress=bar.update):
-                if event.get("state") == "firing":
-                    fired[event["severity"]] += 1
-                if as_json:
+            events = run.events(keep_sums=bool(report), progress=bar.update)
+            if as_json:
+                for event in events:
                     print_json([event])
-                elif is_news(event):
-                    bar.write(event_line(event))
-        if not as_json:
-            say(
-                f"In {(end - first) / 24:.1f} days: {fired['page']} page(s), {fired['ticket']} ticket(s), "
-                f"{run.swaps} swap(s)."
-            )
+            else:
+                for line in event_lines(events):
+                    bar.write(line)
+        summary = run.summary()
+        if as_json:
+            print_json([summary])
+        else:
+            show_summary(summary)
         if report:
             from calmon.dashboard.pages import backtest_page
 
-            write_atomically(report, backtest_page(run.monitor, (first, end), model_version).encode())
+            write_atomically(report, backtest_page(run.monitor, (first, end), model_version, summary).encode())
             say(f"Wrote {report}", to_stderr=as_json)
 
 

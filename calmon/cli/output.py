@@ -113,8 +113,12 @@ def event_line(event: Mapping[str, Any]) -> str:
         case other:
             heading = "--" if other == "note" else other
             text = event.get("reason") or event["text"]
-    minute = event["time"][: len("2026-04-21T15:00")].replace("T", " ")
-    return printable(f"{minute}  {heading:<8}  {text}")
+    return printable(f"{to_the_minute(event['time'])}  {heading:<8}  {text}")
+
+
+def to_the_minute(time: str) -> str:
+    """Shorten an ISO time for people."""
+    return time[: len("2026-04-21T15:00")].replace("T", " ")
 
 
 def calibrator_title(artifact: Mapping[str, Any]) -> str:

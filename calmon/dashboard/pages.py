@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from calmon.alerts.engine import judged_models
+from calmon.backtest.summary import Summary
 from calmon.dashboard.filters import FILTERS
 from calmon.dashboard.listings import calibrators_view, health_view, runbooks_view
 from calmon.dashboard.overview import overview
@@ -101,9 +102,18 @@ def error_page(message: str) -> str:
 
 
 def report_page(
-    monitor: Monitor, now: float, name: str, span: tuple[int, int], runtime: dict[str, Any], kind: str = "Report"
+    monitor: Monitor,
+    now: float,
+    name: str,
+    span: tuple[int, int],
+    runtime: dict[str, Any],
+    summary: Summary | None = None,
 ) -> str:
-    """One file that needs no server: every view but the runbooks, then an overview of each of the worst segments."""
+    """One file that needs no server: every view but the runbooks, then an overview of each of the worst segments.
+
+    With a `summary`, it is the report of a backtest.
+    """
+    kind = "Backtest" if summary else "Report"
     start, end = span
     scope = Scope(monitor, now, name, start, end, query={})
     by_view = {view: _section(view, scope) for view in VIEWS if view != "runbooks"}
@@ -111,11 +121,18 @@ def report_page(
     sections = [*by_view.values(), *(_section("overview", scope.within(segment)) for segment in zooms)]
     assets = {file: asset(file).decode() for file in ("calmon.css", "calmon.js", "plotly.min.js")}
     return _render(
-        "report.html", scope=scope, sections=sections, zooms=zooms, assets=assets, runtime=runtime, report=kind
+        "report.html",
+        scope=scope,
+        sections=sections,
+        zooms=zooms,
+        assets=assets,
+        runtime=runtime,
+        report=kind,
+        summary=summary,
     )
 
 
-def backtest_page(monitor: Monitor, span: tuple[int, int], model_version: str | None) -> str:
+def backtest_page(monitor: Monitor, span: tuple[int, int], model_version: str | None, summary: Summary) -> str:
     """The report of a backtest, as of its end. By default it is of the model version that most needs a look."""
     _, end = span
     now = end * HOUR
@@ -124,7 +141,7 @@ def backtest_page(monitor: Monitor, span: tuple[int, int], model_version: str | 
     if model_version and model_version not in names:
         known = ", ".join(list(replayed)[:_MODELS_IN_ERROR])
         raise CalmonError(f"the logs have no model version {model_version!r}; they have {known}")
-    return report_page(monitor, now, model_version or names[0], span, {}, "Backtest")
+    return report_page(monitor, now, model_version or names[0], span, {}, summary)
 
 
 def _section(view: str, scope: Scope) -> Section:

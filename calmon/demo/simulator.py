@@ -48,7 +48,9 @@ class Simulator:
     classes: tuple[str, ...] = INTENTS
     temperature: float = 1.6
     skill: float = 4.6
-    """How far the favoured class stands out. The default gives an accuracy near 0.85."""
+    """How far the favoured class stands out. The default gives an accuracy near 0.91."""
+    mix: tuple[float, ...] | None = None
+    """How often each class is the favoured one, if not equally often."""
 
     def draw(self, rng: np.random.Generator, size: int, drift: Array | float = 1.0) -> tuple[Array, Array]:
         """Logits and true classes. Under `drift`, the honest temperature is that many times higher."""
@@ -57,6 +59,8 @@ class Simulator:
         scores = rng.standard_normal((size, width), np.float32)
         lead = np.log(width) + rng.gamma(_LEAD_SHAPE, self.skill / _LEAD_SHAPE, size)
         favoured, rival = rng.integers(0, width, (2, size))
+        if self.mix:
+            favoured, rival = rng.choice(width, (2, size), p=self.mix)
         scores[rows, rival] += lead * rng.beta(*_RIVAL_BETA, size)
         scores[rows, favoured] += lead
         cumulative = softmax(scores / np.reshape(drift, (-1, 1))).cumsum(1)

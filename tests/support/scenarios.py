@@ -15,6 +15,55 @@ NAMES = (
     "label-outage",
 )
 
+SWAP_DAYS = {
+    "cycle": 3,
+    "skew": 3,
+    "popular": 5,
+    "complaints": 5,
+    "errors-first": 7,
+    "errors-last": 7,
+    "weekly": 14,
+    "few-labels": 14,
+    "slow": 20,
+    "very-slow": 45,
+}
+"""Under each condition of traffic or labelling, how soon a drift must be repaired."""
+DRIFT_DAY = 21
+LEARNING_DAYS = 14
+"""Until then calmon does not know a model's usual variation, so its alerts are not held against it."""
+BIAS_ALLOWED = '[refit]\nmethods = ["temperature", "bias"]\n'
+
+
+def days_under(condition):
+    return 75 if condition in ("slow", "very-slow", "fraud") else 42
+
+
+def config_under(condition):
+    return "retention_days = 90\n" if condition in ("slow", "very-slow", "fraud") else ""
+
+
+def check_left_alone(condition, result, until=np.inf):
+    """A healthy model, up to an hour. Here and in `check_repaired`, hours count from the start of the logs."""
+    fired = [event["severity"] for event in result.alerts() if 24 * LEARNING_DAYS < event["hour"] <= until]
+    assert not [swap for swap in result.swaps if swap["hour"] <= until], result
+    assert not [event for event in result.open_at(until) if event["severity"] == "page"], result
+    assert fired.count("page") <= (1 if condition == "popular" else 0), result
+    assert fired.count("ticket") <= 4, result
+
+
+def check_repaired(condition, result, best_temperature):
+    """A drift from `DRIFT_DAY` that costs accuracy."""
+    in_time = [swap for swap in result.swaps if 0 < swap["hour"] - 24 * DRIFT_DAY <= 24 * SWAP_DAYS[condition]]
+    assert in_time, result
+    assert in_time[-1]["temperature"] == pytest.approx(best_temperature, rel=0.15), result
+    assert "accuracy_drop" in [event["rule"] for event in result.open_at()], result
+
+
+def check_doubling_caught(result):
+    """Logits that double at hour 0, in traffic whose days differ widely."""
+    assert [page for page in result.pages if 0 < page["hour"] <= 3 * 24], result
+    assert [swap for swap in result.swaps if 0 < swap["hour"] <= 5 * 24], result
+
 
 def check(scenario, timeline, best_temperature=None, warning_hours=8):
     seen, swaps = timeline, timeline.swaps

@@ -10,10 +10,14 @@ import pyarrow.compute as pc
 from scipy.special import softmax
 
 from calmon.demo.simulator import Simulator
+from tests.support import conditions
+from tests.support.labelling import Labels, labels_of
 
 MODEL, CALIBRATOR = "simulated_v1", "temp_v1"
 START = 1_735_689_600  # 2025-01-01T00:00:00Z
 HOUR = 3600
+FRAUD_SCORER = Simulator(("good", "fraud"), skill=4.0, mix=(0.95, 0.05))
+"""A binary model with about 8% positives."""
 
 
 @dataclass
@@ -40,7 +44,10 @@ class Draw:
 
     def resample(self, rows, pool):
         """These rows become copies of rows from `pool`."""
-        picks = self.rng.choice(np.flatnonzero(pool), rows.sum())
+        self.copy(rows, self.rng.choice(np.flatnonzero(pool), rows.sum()))
+
+    def copy(self, rows, picks):
+        """Each of these rows becomes a copy of its pick."""
         self.logits[rows], self.truth[rows] = self.logits[picks], self.truth[picks]
 
 
@@ -63,6 +70,10 @@ class Traffic:
     calibrator: str = CALIBRATOR
     served_at: float | None = None
     """The temperature in service, where it is not the simulator's."""
+    conditions: tuple[str, ...] = ()
+    """Any of `conditions.NAMES`."""
+    labelling: str | None = None
+    """One of `labelling.NAMES`, in place of `biased` and `delay_hours`."""
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -70,6 +81,8 @@ class Traffic:
     def draw(self):
         rng, size = np.random.default_rng([self.seed, int(self.start)]), int(self.hours * self.per_hour)
         hours = np.sort(rng.random(size)) * self.hours
+        if "cycle" in self.conditions:
+            hours = conditions.with_cycles(hours, self.hours, self.start)
         logits, truth = self.simulator.draw(rng, size)
         draw = Draw(
             rng,
@@ -80,8 +93,13 @@ class Traffic:
             truth,
             np.full(size, self.label_rate),
         )
+        first_logits = logits[:, 0].copy()
+        first_truth = truth.copy()
         if self.change:
             self.change(draw)
+        if self.conditions:
+            changed = (draw.logits[:, 0] != first_logits) | (draw.truth != first_truth)
+            conditions.apply(self.conditions, draw, self.start, _hours_with(changed, hours))
         return draw
 
     def tables(self):
@@ -113,16 +131,23 @@ class Traffic:
         }
         if self.with_logits:
             inference["logits"] = _vectors(draw.logits)
-        arrivals = times + (rng.lognormal(0, 1, size) * self.delay_hours * 1000 * HOUR).astype(np.int64)
-        rate = np.where(auto, 0.02, 0.6) if self.biased else draw.label_rate
-        got = np.flatnonzero((rng.random(size) < rate) & (arrivals < 1000 * (self.start + self.hours * HOUR)))
+        labels = labels_of(self.labelling, draw, auto) if self.labelling else self._prompt_labels(draw, auto)
+        arrivals = times[labels.rows] + (labels.delay_hours * 1000 * HOUR).astype(np.int64)
+        arrived = arrivals < 1000 * (self.start + self.hours * HOUR)
+        got = labels.rows[arrived]
         feedback = {
-            "timestamp": _iso(arrivals[got]),
+            "timestamp": _iso(arrivals[arrived]),
             "request_id": inference["request_id"].take(got),
             "resolved_intent": names.take(draw.truth[got]),
-            "label_source": pa.array(["user_followup", "audit"]).take(auto[got] * 1),
+            "label_source": pa.array(labels.sources[arrived], pa.string()),
         }
         return pa.table(inference), pa.table(feedback).sort_by("timestamp"), names.take(draw.truth)
+
+    def _prompt_labels(self, draw, auto):
+        delays = draw.rng.lognormal(0, 1, len(auto)) * self.delay_hours
+        rate = np.where(auto, 0.02, 0.6) if self.biased else draw.label_rate
+        rows = np.flatnonzero(draw.rng.random(len(auto)) < rate)
+        return Labels(rows, delays[rows], np.where(auto[rows], "audit", "user_followup"))
 
     def validation(self, size=3000):
         rng = np.random.default_rng([self.seed, 1])
@@ -151,8 +176,28 @@ class Traffic:
         ]
 
 
+def _hours_with(marked, hours):
+    """All the requests of each hour that has a marked one."""
+    hour = hours.astype(int)
+    return np.bincount(hour, marked)[hour] > 0
+
+
 def simulator_of(classes, **settings):
     return Simulator(tuple(f"class_{i}" for i in range(classes)), **settings)
+
+
+def traffic_under(condition, days, seed=0, per_hour=400, label_rate=0.25):
+    """Healthy traffic under "steady", "few-labels", one of `conditions.NAMES` or one of `labelling.NAMES`."""
+    traffic = Traffic(24 * days, per_hour, label_rate, seed)
+    if condition == "steady":
+        return traffic
+    if condition == "few-labels":
+        return traffic.but(per_hour=10, label_rate=0.2)
+    if condition in conditions.NAMES:
+        return traffic.but(conditions=(condition,))
+    if condition == "fraud":
+        traffic = traffic.but(simulator=FRAUD_SCORER)
+    return traffic.but(labelling=condition)
 
 
 def drift_from(hour, factor=1.6, until=np.inf, where=None):
