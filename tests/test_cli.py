@@ -45,6 +45,7 @@ def test_the_demo_pages_swaps_and_recovers():
         if event.get("rule") == "ece_high" or event.get("outcome") == "promoted"
     ]
     assert story == ["firing", "promoted", "resolved"]
+    assert sum(event.get("paged", False) for event in events) == 1
     assert Router.connect("demo", "manga_router_simulated").temperature == pytest.approx(2.56, rel=0.05)
     assert "already holds data" in cli("demo", "--state", "demo", ok=False).stderr
 

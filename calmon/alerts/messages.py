@@ -1,48 +1,76 @@
 """An alert in each service's own format."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from calmon.schemas.alerts import Alert
+from calmon.schemas.alerts import Alert, Notification
 from calmon.schemas.times import iso, parse_time
 
 # Alertmanager knows only alerts that fire and end, so a notice fires for long enough to outlast its grouping.
 _NOTICE_SECONDS = 15 * 60
-# Slack advises at most 4,000 characters to a message. Four parts and two links of these lengths fit.
-_SLACK_PART_LENGTH = 700
+# Slack advises at most 4,000 characters to a message. A heading, four parts and two links of these lengths fit.
+_SLACK_HEADING_LENGTH = 300
+_SLACK_PART_LENGTH = 650
 _SLACK_LINK_LENGTH = 500
 # PagerDuty's limits on these fields.
 _PAGERDUTY_SUMMARY_LENGTH = 1024
 _PAGERDUTY_SOURCE_LENGTH = 255
+# A message lists this many findings, the most urgent first. More would not be read, and PagerDuty limits its size.
+_MOST_FINDINGS = 20
 _PAGERDUTY_SEVERITIES = {"page": "critical", "ticket": "warning", "notice": "info"}
 
 
 def webhook(alert: Alert) -> dict[str, Any]:
     """The whole alert, for a webhook or a Kafka topic.
 
-    `key` is the same for a firing, its repeats and its resolution; with `fired_at` it names one incident.
+    `key` is the same for a firing, its repeats and its resolution; with `fired_at` it names one spell of firing.
     """
-    return {"type": "notice" if alert.state == "notice" else "alert", "key": alert.key} | msgspec.to_builtins(alert)
+    fields = {name: getattr(alert, name) for name in Alert.__struct_fields__}
+    return {"type": "notice" if alert.state == "notice" else "alert", "key": alert.key} | msgspec.to_builtins(fields)
 
 
-def slack(alert: Alert) -> dict[str, Any]:
-    """A Slack message in plain text, so that a name from the logs cannot format it or mention anyone."""
-    facts = "; ".join(f"{name.replace('_', ' ')}: {text}" for name, text in _facts(alert).items())
-    parts = [f"{alert.title} ({alert.severity})", alert.summary, facts]
-    if alert.action and alert.state != "resolved":
-        parts.append(f"Next: {alert.action}")
-    lines = [_escaped(part, _SLACK_PART_LENGTH) for part in parts if part]
-    lines += [_escaped(f"{name}: {url}", _SLACK_LINK_LENGTH) for name, url in _links(alert).items()]
+def slack(alert: Notification) -> dict[str, Any]:
+    """A Slack message in plain text, so that a name from the logs cannot format it or mention anyone.
+
+    A webhook can neither edit a message nor reply to it, so added findings come as a short message of their own.
+    """
+    if alert.added:
+        heading = f"[update] {alert.scope}: adds to the open {alert.severity}, {alert.rule}"
+        parts = ["\n".join(_findings(alert.added))]
+        links = {}
+    else:
+        heading = f"{alert.title} ({alert.severity})"
+        parts = _slack_parts(alert)
+        links = _links(alert)
+    lines = [_escaped(heading, _SLACK_HEADING_LENGTH)]
+    lines += [_escaped(part, _SLACK_PART_LENGTH) for part in parts if part]
+    lines += [_escaped(f"{name}: {url}", _SLACK_LINK_LENGTH) for name, url in links.items()]
     return {"text": "\n".join(lines), "mrkdwn": False}
 
 
-def pagerduty(alert: Alert, routing_key: str) -> dict[str, Any]:
-    """An Events API v2 trigger or resolve. Each spell of firing has its own `dedup_key`."""
-    event = {"routing_key": routing_key, "dedup_key": f"calmon-{alert.incident}"}
+def _slack_parts(alert: Notification) -> list[str]:
+    facts = "; ".join(f"{name.replace('_', ' ')}: {text}" for name, text in _facts(alert).items())
+    parts = [alert.summary, facts]
+    if alert.action and alert.state != "resolved":
+        parts.append(f"Next: {alert.action}")
+    if alert.others:
+        lead_in = "Still firing" if alert.state == "resolved" else "Also firing"
+        parts.append(f"{lead_in}: {', '.join(map(_name, alert.others))}")
+    return parts
+
+
+def pagerduty(alert: Notification, routing_key: str) -> dict[str, Any]:
+    """An Events API v2 trigger or resolve.
+
+    A thread has one `dedup_key`. PagerDuty adds a further trigger to the open alert of that key, and notifies no one.
+    """
+    event = {"routing_key": routing_key, "dedup_key": f"calmon-{alert.thread_id or alert.incident}"}
     if alert.state == "resolved":
         return event | {"event_action": "resolve"}
+    details = {"segment": alert.segment, "action": alert.action, "findings": _findings(alert.others)}
     return event | {
         "event_action": "trigger",
         "payload": {
@@ -50,7 +78,7 @@ def pagerduty(alert: Alert, routing_key: str) -> dict[str, Any]:
             "source": (alert.model_version or "calmon")[:_PAGERDUTY_SOURCE_LENGTH],
             "severity": _PAGERDUTY_SEVERITIES[alert.severity],
             "class": alert.rule,
-            "custom_details": _facts(alert) | {"segment": alert.segment, "action": alert.action},
+            "custom_details": _facts(alert) | details,
         },
         "links": [{"href": url, "text": name} for name, url in _links(alert).items()],
     }
@@ -65,6 +93,7 @@ def alertmanager(alert: Alert, now: float, lasts: float) -> dict[str, Any]:
         "service": "calmon",
         "model_version": alert.model_version,
         "segment": ",".join(f"{field}={value}" for field, value in alert.segment.items()),
+        "incident_id": alert.incident_id or "",
     }
     if alert.state == "notice":  # or the notices of two calibrators would count as one alert
         labels["calibrator_version"] = alert.details.get("calibrator_version", "")
@@ -106,7 +135,19 @@ def _facts(alert: Alert) -> dict[str, str]:
     ]
     if worst:
         facts["worst_segments"] = ", ".join(worst)
+    if alert.incident_id:
+        facts["incident_id"] = alert.incident_id
     return facts
+
+
+def _name(alert: Alert) -> str:
+    """The rule, with the segment if there is one."""
+    return " ".join([alert.rule, *(f"{field}={value}" for field, value in alert.segment.items())])
+
+
+def _findings(alerts: Sequence[Alert]) -> list[str]:
+    """A line for each alert: what it found, and what to do."""
+    return [f"{_name(alert)}: {alert.summary} {alert.action}".rstrip() for alert in alerts[:_MOST_FINDINGS]]
 
 
 def _links(alert: Alert) -> dict[str, str]:

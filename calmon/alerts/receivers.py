@@ -9,7 +9,7 @@ import msgspec
 
 from calmon.alerts import messages
 from calmon.errors import CalmonError
-from calmon.schemas.alerts import Alert
+from calmon.schemas.alerts import Alert, Notification
 from calmon.schemas.config import Kafka
 from calmon.schemas.receivers import Alertmanager, KafkaTopic, PagerDuty, Receiver, Secret, Slack, Webhook
 
@@ -54,9 +54,9 @@ def send(receiver: Receiver, alerts: Sequence[Alert], kafka: Kafka, now: float) 
             case Webhook():
                 _post(_text(receiver.url), messages.webhook(alerts[0]), receiver.token)
             case Slack():
-                _post(receiver.url.read(), messages.slack(alerts[0]))
+                _post(receiver.url.read(), messages.slack(Notification.of(alerts[0])))
             case PagerDuty():
-                _post(receiver.url, messages.pagerduty(alerts[0], receiver.routing_key.read()))
+                _post(receiver.url, messages.pagerduty(Notification.of(alerts[0]), receiver.routing_key.read()))
             case Alertmanager():
                 lasts = _RESENDS_TO_EXPIRY * receiver.resend_seconds
                 body = [messages.alertmanager(alert, now, lasts) for alert in alerts]

@@ -4,9 +4,12 @@ import logging
 import math
 import secrets
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import msgspec
 
+from calmon.alerts.dispatch import Delivery, Dispatch
+from calmon.alerts.incidents import group
 from calmon.alerts.routing import receivers_for
 from calmon.errors import NotFoundError
 from calmon.schemas.alerts import Alert, Matcher, Silence
@@ -18,9 +21,6 @@ from calmon.storage.alerts import CurrentAlerts
 from calmon.storage.database import Database, Transaction
 
 log = logging.getLogger(__name__)
-
-Delivery = tuple[str, Alert]
-"""A receiver's name, and what it is to be told."""
 
 
 class AlertStore:
@@ -49,32 +49,30 @@ class AlertStore:
         return self._current.alerts
 
     def firing_at(self, receiver: str) -> list[Alert]:
-        """The firing alerts that this receiver has been told of."""
+        """The firing alerts that this receiver has been told of one by one."""
         current = self._current
         return [current.alerts[key] for key, told in current.notified.items() if receiver in told]
 
     def record(self, alerts: dict[str, Alert], changes: list[Alert], config: Config, now: float) -> None:
-        """Take an evaluation's result, and queue what is due: news, repeats, and alerts whose silence has ended.
+        """Take an evaluation's result, place its `alerts` in incidents, and queue the messages that are due.
 
         It writes only when an alert changed state or a message is due. `save` also writes the latest figures.
         """
-        notified = {key: dict(told) for key, told in self._current.notified.items()}
-        deliveries: list[Delivery] = []
-        for alert in changes:
-            if alert.state == "resolved":
-                deliveries += [(receiver, alert) for receiver in notified.pop(alert.key, ())]
-        for key, alert in alerts.items():
-            for receiver in self._receivers_due(alert, notified.get(key, {}), config, now):
-                deliveries.append((receiver, alert))
-                notified.setdefault(key, {})[receiver] = now
-        current = CurrentAlerts(alerts, notified)
-        if not (changes or deliveries) and _states(alerts) == _states(self.alerts):
+        before = self._current
+        silenced = partial(self.silenced, now=now)
+        grouped = group(before, alerts, changes, silenced)
+        alerts.update(grouped.alerts)
+        dispatch = Dispatch(before, config, silenced, self._is_waiting, now)
+        dispatch.run(alerts, grouped.changes)
+        current = CurrentAlerts(alerts, dispatch.notified, dispatch.threads, grouped.troubles)
+        is_same = _states(alerts) == _states(before.alerts) and current.troubles == before.troubles
+        if is_same and not (changes or dispatch.deliveries):
             self._current = current
             return
         with self._database.write() as transaction:
             stored.CURRENT.write(transaction, current)
             transaction.after_commit(lambda: setattr(self, "_current", current))
-            self._write(transaction, changes, deliveries, now)
+            self._write(transaction, grouped.changes, dispatch.deliveries, now)
 
     def save(self) -> None:
         """Write the alerts with their latest figures, for commands that run once the daemon has stopped."""
@@ -129,16 +127,8 @@ class AlertStore:
             stored.SILENCES.write(transaction, silences)
         self._silences = silences
 
-    def _receivers_due(self, alert: Alert, told: dict[str, float], config: Config, now: float) -> list[str]:
-        """The receivers that have not heard of a firing alert, or are due a repeat and have none waiting."""
-        if alert.state != "firing" or not config.receivers or self.silenced(alert, now):
-            return []
-        return [
-            receiver
-            for receiver, repeat in receivers_for(alert, config).items()
-            if receiver not in told
-            or (now - told[receiver] >= repeat and not outbox.holds(self._database, receiver, alert.key))
-        ]
+    def _is_waiting(self, receiver: str, alert: Alert) -> bool:
+        return outbox.holds(self._database, receiver, alert.key)
 
     def _write(self, transaction: Transaction, events: list[Alert], deliveries: Iterable[Delivery], now: float) -> None:
         for alert in events:

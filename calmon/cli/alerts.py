@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 def alerts(client: "StateClient", everything: bool, history: bool, limit: int, as_json: bool) -> None:
     """Show the current alerts, or their history. Rules run in the daemon and in `backtest`, not in `ingest`."""
     columns = ["since", "state", "severity", "rule", "model=model_version", "segment", "summary"]
+    columns += ["incident=incident_id", "paged"]
     if history:
         rows = client.call("GET", "/v1/alerts/history", limit=limit)
     else:

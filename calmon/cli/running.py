@@ -67,6 +67,7 @@ def demo(client: "StateClient", serve: bool, listen: str | None, as_json: bool) 
     import tempfile
 
     from calmon.cli.state_client import StateClient
+    from calmon.demo.on_call import OnCall
     from calmon.demo.simulator import Simulator
     from calmon.demo.story import DRIFT, DRIFTED_HOURS, HEALTHY_HOURS, STEP_HOURS, phases_of, run_demo
     from calmon.schemas.config import Config
@@ -79,6 +80,7 @@ def demo(client: "StateClient", serve: bool, listen: str | None, as_json: bool) 
     client.config_path = None
     if not as_json:
         say(f"Simulated traffic for a 10-intent router at T = {Simulator.temperature}, through the real pipeline.\n")
+    on_call = OnCall()
     with (
         client.owned() as service,
         progress((HEALTHY_HOURS + DRIFTED_HOURS) // STEP_HOURS, "simulating", "step") as bar,
@@ -89,10 +91,10 @@ def demo(client: "StateClient", serve: bool, listen: str | None, as_json: bool) 
             elif as_json:
                 print_json([event])
             elif is_news(event):
-                bar.write(event_line(event))
+                bar.write(event_line(on_call.as_received(event)))
         phases = phases_of(service)
     if not as_json:
-        click.echo()
+        say(f"\n{on_call.summary()}\n")
         show(
             phases,
             [

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 Severity = Literal["page", "ticket"]
 State = Literal["ok", "too_little_data", "pending", "firing", "resolved"]
@@ -36,6 +37,10 @@ class Alert(Struct, kw_only=True):
     runbook_url: str = ""
     dashboard_url: str = ""
     details: dict[str, Any] = {}
+    incident_id: str | None = None
+    """Shared by a model version's alerts that overlap in time. It stays the same from firing to resolution."""
+    paged: bool = False
+    """Whether this is the firing that paged for its incident."""
 
     @property
     def key(self) -> str:
@@ -44,7 +49,7 @@ class Alert(Struct, kw_only=True):
 
     @property
     def incident(self) -> str:
-        """Names one spell of firing, or one notice."""
+        """Names this one alert's spell of firing, or one notice. `incident_id` names what several alerts share."""
         return f"{self.key}-{self.fired_at or self.since}"
 
     @property
@@ -57,6 +62,22 @@ class Alert(Struct, kw_only=True):
     def title(self) -> str:
         """A one-line heading: the state, the rule and who is affected."""
         return f"[{self.state}] {self.rule}: {self.scope}"
+
+
+class Notification(Alert, kw_only=True):
+    """An alert on its way to one receiver. To a person, it speaks for a whole thread of alerts."""
+
+    thread_id: str | None = None
+    """The same from the message that opens a page or ticket to the one that ends it. None for a lone alert."""
+    added: list[Alert] = []
+    """In an update, the alerts that have just joined the thread."""
+    others: list[Alert] = []
+    """What else fires for the model version."""
+
+    @classmethod
+    def of(cls, alert: Alert) -> "Notification":
+        """The notification of a lone alert. One that is a notification already stays as it is."""
+        return cls(**asdict(alert))
 
 
 def alert_key(rule: str, model_version: str, segment: dict[str, str]) -> str:
@@ -87,6 +108,8 @@ class Matcher(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Silence(Matcher, kw_only=True):
+    """Holds back the notifications of the alerts that it matches, until it expires. They still fire."""
+
     id: str
     expires_at: str
     comment: str = ""

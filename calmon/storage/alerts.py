@@ -10,11 +10,33 @@ from calmon.storage.documents import Document
 from calmon.storage.session import Reader, Session
 
 
+class Trouble(Struct, frozen=True):
+    """What has happened since a model version last had no alert firing."""
+
+    paged: bool = False
+    heard: frozenset[str] = frozenset()
+    """The keys of the firing alerts, less those that have been silenced from their start."""
+
+
+class Thread(Struct, frozen=True):
+    """One page or ticket that is open at a receiver, and the keys of the firing alerts that it stands for."""
+
+    id: str
+    members: tuple[str, ...]
+    told_at: float
+    """When it was opened or last repeated."""
+
+
 class CurrentAlerts(Struct):
-    """The alerts by key, and for each firing one, when each receiver was last told."""
+    """The alerts by key, and what has been said of those that fire."""
 
     alerts: dict[str, Alert] = {}
     notified: dict[str, dict[str, float]] = {}
+    """By key, when each receiver was last told of the alert by itself."""
+    threads: dict[str, list[Thread]] = {}
+    """By receiver, for those that are told of alerts together."""
+    troubles: dict[str, Trouble] = {}
+    """By the subject that the alerts are about."""
 
 
 CURRENT = Document("alerts", CurrentAlerts, CurrentAlerts)

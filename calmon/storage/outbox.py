@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from calmon.schemas.alerts import Alert
+from calmon.schemas.alerts import Alert, Notification
 from calmon.storage.session import Reader, Session
 
 UNROUTED = ""
@@ -16,7 +16,7 @@ class Message(NamedTuple):
     """One waiting notification."""
 
     id: int
-    alert: Alert
+    alert: Notification
 
 
 class Backlog(NamedTuple):
@@ -35,7 +35,7 @@ def add(session: Session, receiver: str, alert: Alert, now: float) -> None:
 def oldest(reader: Reader, receiver: str) -> Message | None:
     """The message that a receiver should get next."""
     rows = reader.rows("SELECT id, body FROM outbox WHERE receiver = $1 ORDER BY id LIMIT 1", receiver)
-    return Message(rows[0][0], msgspec.json.decode(rows[0][1], type=Alert)) if rows else None
+    return Message(rows[0][0], msgspec.json.decode(rows[0][1], type=Notification)) if rows else None
 
 
 def holds(reader: Reader, receiver: str, key: str) -> bool:

@@ -69,7 +69,8 @@ def test_a_backup_restores(expected):
     shutil.copy("old/calmon.toml", STATE)
     assert_intact(expected, skip=["alerts --history"])
     *history, notice = cli_json("alerts", "--history")
-    assert history == expected["alerts --history"] and notice["rule"] == "calibrator_restored"
+    assert_holds(history, expected["alerts --history"])
+    assert notice["rule"] == "calibrator_restored"
 
 
 def test_the_migrated_schema_is_that_of_a_new_database(expected):
