@@ -9,6 +9,8 @@ from calmon.backtest.backtest import Backtest
 from tests.support.rig import LATER, BacktestEvents, Rig
 from tests.support.traffic import HOUR
 
+ROWS_AT_ONCE = 200_000  # about 100 MB as JSON
+
 
 class BacktestResult(BacktestEvents):
     """The lines of `backtest --json`, with the last one set apart."""
@@ -39,10 +41,9 @@ def backtest(traffic, config="", from_hour=0):
         try:
             rig.baseline(traffic)
             with Backtest(folder, rig.pipeline.catalog.versions, rig.pipeline.settings, rig.config) as run:
-                inference, feedback, _ = traffic.tables()
-                run.add([rig.parse("inference", inference)], LATER)
-                if len(feedback):
-                    run.add([rig.parse("feedback", feedback)], LATER)
+                for stream, table in zip(("inference", "feedback"), traffic.tables(), strict=False):
+                    for start in range(0, len(table), ROWS_AT_ONCE):
+                        run.add([rig.parse(stream, table[start : start + ROWS_AT_ONCE])], LATER)
                 lines = [*run.events(), msgspec.to_builtins(run.summary())]
         finally:
             rig.service.close()
