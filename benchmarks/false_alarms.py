@@ -13,7 +13,7 @@ from tests.support.backtests import backtest
 from tests.support.scenarios import LEARNING_DAYS
 
 DAYS = 120
-KINDS = ("pages", "tickets", "swaps", "literal pages", "literal tickets")
+KINDS = ("pages", "pages to a person", "tickets", "swaps", "literal pages", "literal tickets")
 
 
 def one_condition(condition, days):
@@ -26,6 +26,7 @@ def one_condition(condition, days):
     later = Counter()
     for kind, events in (
         ("pages", result.pages),
+        ("pages to a person", result.alerts(paged=True)),
         ("tickets", result.alerts(severity="ticket")),
         ("swaps", result.swaps),
     ):

@@ -155,7 +155,8 @@ def test_doubled_logits_are_caught_among_flights(tmp_path, from_day, doubled_on)
 
 
 def test_electricity_is_followed_about_as_well_as_by_a_daily_refit(tmp_path, full):
-    result = backtest_of_stream(tmp_path, "electricity", *(() if full else ("--days", 120)))
+    # The market moves most from about day 210.
+    result = backtest_of_stream(tmp_path, "electricity", "--from-day", 0 if full else 180)
     score = independent_score(tmp_path, result)
     assert score["nll_served"] <= 1.05 * score["nll_refitted_daily"] and score["pages"] <= 12, result
 

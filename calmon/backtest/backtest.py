@@ -1,18 +1,18 @@
 """What would have paged me? The whole loop on event time, in a scratch database, notifying no one."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from calmon.backtest.comparison import compare
+from calmon.backtest.comparison import Comparison, compare
 from calmon.backtest.events import Event, watch
 from calmon.backtest.hindsight import labelled_weeks
 from calmon.backtest.replay import Replay
 from calmon.backtest.rescoring import at_baseline
-from calmon.backtest.summary import Summary
+from calmon.backtest.summary import AlertCounts, Summary
 from calmon.data.catalog import Catalog, ModelVersion
+from calmon.data.maturity import maturity
 from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
 from calmon.jobs.monitor import Monitor
@@ -40,7 +40,7 @@ class Backtest:
         self.config = replace(config, receivers={}, routes=[])
         self.untimed_labels = 0
         self._replay: Replay | None = None
-        self._fired = Counter[str]()
+        self._alert_counts = AlertCounts()
 
     def __enter__(self) -> "Backtest":
         return self
@@ -79,24 +79,34 @@ class Backtest:
         watch(self.monitor, found.append)
         for hour in self.replay.hours(*self.span, keep_sums):
             self.monitor.loop.tick(hour * HOUR)
-            self._fired.update(event["severity"] for event in found if event.get("state") == "firing")
-            yield from found
+            for event in found:
+                self._alert_counts.add(event)
+                yield event
             found.clear()
             progress()
 
     def summary(self) -> Summary:
         """Sum up the replay, once `events` has run out. This reads the logs once more."""
         first, end = self.span
-        comparisons = []
-        for name, model in self.pipeline.catalog.versions.items():
-            if self.replay.span(name, end * HOUR):
-                weeks = labelled_weeks(self.pipeline.database, self._as_logged, name, self.span)
-                comparisons.append(compare(model, weeks))
+        replayed = [name for name in self.pipeline.catalog.versions if self.replay.span(name, end * HOUR)]
         return Summary(
             time=iso(end * HOUR),
             days=(end - first) / 24,
-            pages=self._fired["page"],
-            tickets=self._fired["ticket"],
+            incidents=len(self._alert_counts.incidents),
+            pages=len(self._alert_counts.paged_incidents),
+            firings=dict(self._alert_counts.firings),
             swaps=self.swaps,
-            models=comparisons,
+            models=[self._comparison(name) for name in replayed],
         )
+
+    def _comparison(self, name: str) -> Comparison:
+        """Compare on the requests whose labels are a fair sample by the end of the replay."""
+        first, end = self.span
+        label_maturity = maturity(self.replay, self.config, name, end * HOUR)
+        withheld_from = label_maturity.published_until(end * HOUR)
+        mature = (first, end if withheld_from is None else withheld_from)
+        weeks = labelled_weeks(self.pipeline.database, self._as_logged, name, mature, end)
+        comparison = compare(self.pipeline.catalog.model(name), weeks)
+        if withheld_from is not None:
+            comparison.notes.append(label_maturity.explanation)
+        return comparison

@@ -1,4 +1,4 @@
-"""A replay's labelled requests as they are known in the end, a week at a time, weighted back to traffic."""
+"""A replay's labelled requests as they were known at its end, a week at a time, weighted back to traffic."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,7 +24,6 @@ _WEEK_HOURS = 7 * 24
 # Two weeks of these limits are what one period of a refit may hold.
 _MOST_WEEKLY_LOGITS = MOST_LOGITS // 2
 _FEWEST_WEEKLY_ROWS = 5_000
-_AFTER_EVERY_LABEL = 1 << 30  # an hour, over 100,000 years away
 
 
 @dataclass(frozen=True)
@@ -42,22 +41,25 @@ class LabelledWeek:
     """All the week's requests, labelled or not."""
 
 
-def labelled_weeks(reader: Reader, logged: Aggregator, name: str, span: tuple[int, int]) -> Iterator[LabelledWeek]:
-    """Each week of one model version. `logged` holds the catalog from before the replay.
+def labelled_weeks(
+    reader: Reader, logged: Aggregator, name: str, span: tuple[int, int], now: int
+) -> Iterator[LabelledWeek]:
+    """Each week of one model version's `span`, with the labels that stood before the hour `now`.
 
-    Strata are those that were logged, whatever the replay promoted, since they decided which requests got a label.
+    `logged` holds the catalog from before the replay. Strata are those that were logged, whatever the replay
+    promoted, since they decided which requests got a label.
     """
     first, end = span
     for start in range(first, end, _WEEK_HOURS):
-        yield _week(reader, logged, name, start, min(start + _WEEK_HOURS, end))
+        yield _week(reader, logged, name, start, min(start + _WEEK_HOURS, end), now)
 
 
-def _week(reader: Reader, logged: Aggregator, name: str, start: int, end: int) -> LabelledWeek:
+def _week(reader: Reader, logged: Aggregator, name: str, start: int, end: int, now: int) -> LabelledWeek:
     model = logged.catalog.model(name)
     most = max(_MOST_WEEKLY_LOGITS // len(model.classes), _FEWEST_WEEKLY_ROWS)
     requests, labels = traffic_samples.sizes(reader, name, start, end)
     traffic = _traffic(reader, logged, name, (start, end), requests // most + 1)
-    rows = label_events.labelled(reader, name, start, end, labels // most + 1, _AFTER_EVERY_LABEL)
+    rows = label_events.labelled(reader, name, start, end, labels // most + 1, now)
     rows = rows.filter(counted(categories(rows["source"]), logged.settings))
 
     kept = [rows.slice(0, 0).drop_columns("logits")]

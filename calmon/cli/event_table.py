@@ -72,4 +72,4 @@ def show_summary(summary: "Summary") -> None:
     for model in summary.models:
         for note in model.notes:
             say(f"{model.model_version}: {note}")
-    say(f"In {summary.days:.1f} days: {summary.pages} page(s), {summary.tickets} ticket(s), {summary.swaps} swap(s).")
+    say(summary.headline)

@@ -50,6 +50,13 @@ def test_the_three_figures_equal_an_independent_calculation():
     assert not result.scores["notes"]
 
 
+def test_one_drift_is_one_incident_and_one_page():
+    result = backtest(DRIFTING.but(hours=66))
+    assert result.summary["firings"] == {"page": len(result.pages), "ticket": len(result.alerts(severity="ticket"))}
+    assert len(result.pages) > 1
+    assert result.summary["incidents"] == result.summary["pages"] == 1
+
+
 def test_biased_labels_are_weighted_back_to_traffic_also_when_thinned(monkeypatch):
     monkeypatch.setattr(hindsight, "_MOST_WEEKLY_LOGITS", 100_000)
     traffic = Traffic(48, 3000, biased=True)
@@ -63,6 +70,14 @@ def test_the_daily_refit_sees_no_label_before_it_arrives():
     scores = backtest(DRIFTING.but(hours=202, per_hour=20, labelling="weekly")).scores
     assert scores["nll_refitted_daily"] == pytest.approx(scores["nll_never_refitted"])
     assert "left out" in scores["notes"][0]
+
+
+def test_requests_whose_errors_are_still_to_come_are_left_out():
+    traffic = Traffic(8 * 24, 100, 1.0, labelling="errors-last")
+    result = backtest(traffic, "[labels]\nhorizon_days = 5")
+    assert result.scores["labels"] == pytest.approx(3 * 24 * 100, rel=0.05)
+    assert result.scores["nll_never_refitted"] == pytest.approx(true_nlls(traffic, result)[1], rel=0.1)
+    assert "horizon" in result.scores["notes"][0]
 
 
 def test_logs_without_logits_give_approximate_figures_and_say_so():
