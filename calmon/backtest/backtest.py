@@ -16,6 +16,7 @@ from calmon.data.maturity import maturity
 from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
 from calmon.jobs.monitor import Monitor
+from calmon.monitor.aggregate import Aggregator
 from calmon.monitor.pipeline import Pipeline
 from calmon.monitor.sum_updates import NoSumUpdates
 from calmon.schemas.config import AggregateSettings, Config
@@ -34,9 +35,9 @@ class Backtest:
         # The replay adds up the rows itself, as they would have arrived.
         self.pipeline = Pipeline(database, config.server.quarantine_mb, NoSumUpdates)
         self.pipeline.use_settings(settings)
-        catalog = Catalog({name: at_baseline(model) for name, model in models.items()})
+        self._first_catalog = Catalog({name: at_baseline(model) for name, model in models.items()})
         with database.write() as transaction:
-            self.pipeline.use_catalog(transaction, catalog)
+            self.pipeline.use_catalog(transaction, self._first_catalog)
         self.config = replace(config, receivers={}, routes=[])
         self.untimed_labels = 0
         self._replay: Replay | None = None
@@ -74,7 +75,6 @@ class Backtest:
     def events(self, keep_sums: bool = False, progress: Callable[[], object] = lambda: None) -> Iterator[Event]:
         """Run the loop hour by hour. With `keep_sums`, `monitor` can be reported on afterwards."""
         self.monitor = Monitor(self.pipeline, self.replay, self.config, publish_in=None)
-        self._as_logged = self.pipeline.aggregator
         found: list[Event] = []
         watch(self.monitor, found.append)
         for hour in self.replay.hours(*self.span, keep_sums):
@@ -105,7 +105,8 @@ class Backtest:
         label_maturity = maturity(self.replay, self.config, name, end * HOUR)
         withheld_from = label_maturity.published_until(end * HOUR)
         mature = (first, end if withheld_from is None else withheld_from)
-        weeks = labelled_weeks(self.pipeline.database, self._as_logged, name, mature, end)
+        as_logged = Aggregator(self._first_catalog, self.pipeline.settings)
+        weeks = labelled_weeks(self.pipeline.database, as_logged, name, mature, end)
         comparison = compare(self.pipeline.catalog.model(name), weeks)
         if withheld_from is not None:
             comparison.notes.append(label_maturity.explanation)
