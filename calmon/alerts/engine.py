@@ -95,7 +95,9 @@ class Evaluation:
         """End an alert whatever its rule says. One that fires resolves with `summary`; one that has not is dropped."""
         alert = self._alerts[key]
         if alert.state == "firing":
-            self._alerts[key] = replace(alert, state="resolved", since=self._time, summary=summary)
+            # Its figure is no reason for the end, so it is not quoted.
+            closed = replace(alert, state="resolved", since=self._time, summary=summary, value=None, interval=None)
+            self._alerts[key] = closed
             self.changes.append(self._alerts[key])
         elif alert.state != "resolved":
             del self._alerts[key]
@@ -137,6 +139,9 @@ class Evaluation:
 
     def _step(self, context: Context, rule: Rule, finding: Finding, key: str) -> None:
         old = self._alerts.get(key)
+        is_past_limit = rule.is_past_limit(finding)
+        if is_past_limit and finding.verdict is Verdict.CLEAR:  # nothing resolves on a figure that is past its limit
+            finding.verdict = Verdict.HOLD
         state = self._next_state(old, finding)
         if state is None:
             return
@@ -144,6 +149,9 @@ class Evaluation:
             self._alerts.pop(key, None)
             return
         alert = self._alert_of(context, rule, finding, state, old)
+        if state == "ok" and is_past_limit and rule.per_model:
+            alert.summary += " That is past the limit, but too brief or within this model's usual variation."
+            alert.details["within_usual_variation"] = True
         self._alerts[key] = alert
         if state in ("firing", "resolved") and not (old and old.state == state):
             self.changes.append(alert)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from calmon.alerts.context import Snapshot
 from calmon.alerts.engine import Evaluation
+from calmon.alerts.memory import Memory
 from calmon.alerts.rules.table import configured_rules
 from calmon.alerts.store import AlertStore
 from calmon.data.catalog import Catalog
@@ -13,6 +14,9 @@ from calmon.errors import NotFoundError
 from calmon.schemas.alerts import Alert
 from calmon.schemas.config import Config
 from calmon.schemas.runs import Run
+
+# Far more than six weeks of a model's alerts, and still quick to read.
+_MOST_EVENTS = 2000
 
 
 class Evaluator:
@@ -37,12 +41,18 @@ class Evaluator:
         """Put a config in force. If its rules are faulty, this raises and the old one stays."""
         self.rules = configured_rules(config)
         self.config = config
+        self._memory = Memory()
         self.url = (config.server.public_url or f"http://{config.server.listen}").rstrip("/")
         """Where links in alerts lead."""
 
     def snapshot(self, now: float) -> Snapshot:
         """What rules and jobs are handed, as of `now`."""
-        return Snapshot(now, self.config, self._history, self._catalog(), self._alert_store.alerts, self._latest_runs())
+        alerts = self._alert_store.alerts
+        runs = self._latest_runs()
+        return Snapshot(now, self.config, self._history, self._catalog(), alerts, runs, self._events, self._memory)
+
+    def _events(self, model_version: str, since: float) -> list[Alert]:
+        return self._alert_store.events(_MOST_EVENTS, model_version, since)
 
     def run(self, snapshot: Snapshot) -> None:
         """Run every rule. If one fails, the others' results are recorded before this raises."""

@@ -4,6 +4,7 @@ Labels are no random sample, so each stratum (a decision and a bin) is estimated
 by its share of traffic.
 """
 
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -18,9 +19,12 @@ Z95 = 1.96
 """The standard deviations on either side of a normal's mean that hold 95% of it."""
 MAX_UNLABELLED = 0.5
 """Past this share of traffic in strata with no label, an estimate would be mostly assumption."""
+VARIANCE_WITHIN_BIN = (1 / BINS) ** 2 / 12
+"""That of a confidence that is spread evenly over one bin."""
+SIDE_OF_CELL = np.where(np.arange(CELLS) % BINS < BINS // 2, -1, 1)
+"""-1 for the lower half of the bins, which holds the requests that a binary model gave to the negative class."""
 _LEAST_REQUESTS = 1e-9  # a divisor for where there are none; weighted counts can be under 1
 _MAX_VARIANCE = 0.25  # of anything that lies between 0 and 1, such as a bin's accuracy
-_VARIANCE_WITHIN_BIN = (1 / BINS) ** 2 / 12  # of a confidence that is spread evenly over one bin
 
 
 class Estimate:
@@ -54,6 +58,15 @@ class Estimate:
         for name in ("cells", "requests", "labels", "share", "_confidence", "_gap", "_variance", "_unlabelled", "gaps"):
             setattr(part, name, getattr(self, name)[index])
         return part
+
+    def varying(self, inflation: Array) -> "Estimate":
+        """The same figures, with the noise of a model whose gaps have this inflation.
+
+        Along its last axis are the bins, and then any sums of them.
+        """
+        varied = copy(self)
+        varied.gaps = self.gaps.inflated(inflation[..., :BINS], inflation[..., BINS:].max(-1))
+        return varied
 
     @cached_property
     def gaps(self) -> Gaps:
@@ -91,12 +104,17 @@ class Estimate:
     def confidence_sd(self) -> Array:
         """The spread of one request's confidence, from its spread over the bins."""
         spread = (self.share * (self._confidence - np.nan_to_num(self.confidence)[..., None]) ** 2).sum(-1)
-        return np.sqrt(spread + _VARIANCE_WITHIN_BIN)
+        return np.sqrt(spread + VARIANCE_WITHIN_BIN)
 
     @property
     def accuracy(self) -> Array:
         """The share of right predictions. A stratum with no labels is taken to be calibrated."""
         return self._if_known(self.confidence - self.gaps.net)
+
+    @property
+    def accuracy_sd(self) -> Array:
+        """The noise in `accuracy` as a figure for the model: that of the labels, and of which requests came."""
+        return np.hypot(self.gaps.sd, self.confidence_sd / np.sqrt(np.maximum(self.requests, 1)))
 
     @property
     def ece(self) -> Array:
@@ -128,10 +146,8 @@ class Estimate:
 
     def positive_class(self) -> tuple[Array, Array]:
         """A binary model's mean score, and its estimated share of positives."""
-        # The lower half of the bins holds the requests given to the negative class, whose score is 1 - confidence.
-        side = np.where(np.arange(CELLS) % BINS < BINS // 2, -1, 1)
-        score = (self.share * (0.5 + side * (self._confidence - 0.5))).sum(-1)
-        return score, score - self._gap @ side
+        score = (self.share * (0.5 + SIDE_OF_CELL * (self._confidence - 0.5))).sum(-1)
+        return score, score - self._gap @ SIDE_OF_CELL
 
     def mean(self, sums: Array) -> Array:
         """The traffic-weighted mean of `cells.nll` or `cells.brier`."""

@@ -27,28 +27,47 @@ def sigmas_for(sigmas: float, tests: int) -> float:
     return -normal.inv_cdf(normal.cdf(-sigmas) / max(tests, 1))
 
 
-def kl_noise(categories: int, size: float, baseline_size: float, sigmas: float) -> float:
+def chi_squared_mean(freedom: float, sigmas: float) -> float:
+    """What the mean of `freedom` squared normal deviates exceeds as rarely as a normal exceeds `sigmas`.
+
+    This is the cube-root approximation of Wilson and Hilferty.
+    """
+    spread = 2 / (9 * freedom)
+    return (1 - spread + sigmas * spread**0.5) ** 3
+
+
+def kl_noise(categories: int, size: float, baseline_size: float, sigmas: float, inflation: Array | float = 1) -> float:
     """The KL that two samples of one mix exceed as rarely as a normal exceeds `sigmas`.
 
-    It is a chi-squared quantile, by the cube-root approximation of Wilson and Hilferty.
+    Where the first sample's categories have an `inflation`, it takes Satterthwaite's scale and degrees of freedom.
     """
-    freedom = max(categories - 1, 1)
-    spread = 2 / (9 * freedom)
-    return freedom * (1 - spread + sigmas * spread**0.5) ** 3 * (1 / size + 1 / baseline_size) / 2
+    terms = np.atleast_1d(inflation / size + 1 / baseline_size) / 2
+    scale = terms @ terms / terms.sum()
+    mean = terms.mean() * max(categories - 1, 1)
+    return float(mean * chi_squared_mean(max(mean / scale, 1), sigmas))
 
 
 @dataclass(frozen=True)
 class Gaps:
-    """Signed gaps along the last axis, each already scaled by its share of traffic, with their sampling variance."""
+    """Signed gaps along the last axis, each already scaled by its share of traffic, with their variance."""
 
     gap: Array
     variance: Array
+    covariance: Array | float = 0.0
+    """What the variance of their sum has beyond the sum of their variances, where they move together."""
 
     def __getitem__(self, index: Any) -> "Gaps":
-        return Gaps(self.gap[index], self.variance[index])
+        covariance = self.covariance[index] if isinstance(self.covariance, np.ndarray) else self.covariance
+        return Gaps(self.gap[index], self.variance[index], covariance)
 
     def __sub__(self, other: "Gaps") -> "Gaps":
-        return Gaps(self.gap - other.gap, self.variance + other.variance)
+        return Gaps(self.gap - other.gap, self.variance + other.variance, self.covariance + other.covariance)
+
+    def inflated(self, each: Array, together: Array | float) -> "Gaps":
+        """These gaps with `each` times their sampling variance, and at least `together` times that of their sum."""
+        variance = self.variance * each
+        covariance = np.maximum(self.variance.sum(-1) * together - variance.sum(-1), 0)
+        return Gaps(self.gap, variance, covariance)
 
     @cached_property
     def total(self) -> Array:
@@ -63,7 +82,7 @@ class Gaps:
     @cached_property
     def sd(self) -> Array:
         """The standard deviation of `net`, and an upper bound on that of `total`."""
-        return np.sqrt(self.variance.sum(-1))
+        return np.sqrt(self.variance.sum(-1) + self.covariance)
 
     @cached_property
     def noise(self) -> Array:
@@ -94,10 +113,13 @@ class Gaps:
         """By how many standard deviations some real gap exists."""
         return ratio(self._floor, self.sd, 0)
 
+    def total_if(self, truth: "Gaps") -> Array:
+        """About what `total` averages with this much noise, if the real gaps are those of `truth`."""
+        return np.sqrt(truth.gap**2 + _MEAN_OF_ABS**2 * self.variance).sum(-1)
+
     def excess_over(self, baseline: "Gaps") -> Array:
         """By how many standard deviations `total` exceeds what the baseline would show with this much noise."""
-        expected = np.sqrt(baseline.gap**2 + _MEAN_OF_ABS**2 * self.variance).sum(-1)
-        return ratio(self.total - expected, np.hypot(self.sd, baseline.sd), 0)
+        return ratio(self.total - self.total_if(baseline), np.hypot(self.sd, baseline.sd), 0)
 
     def along(self, direction: "Gaps") -> Array:
         """The total, counting each gap by whether it points the way that it does in `direction`."""

@@ -68,6 +68,8 @@ class VersionState(Struct, frozen=True):
     """`rebuild.tail_size` of the validation set."""
     former_temperatures: dict[str, float | None] = {}
     """What calmon issued before the baseline was replaced. Logs may still name those calibrators."""
+    accepted: Reference | None = None
+    """Traffic whose accuracy and coverage at risk a person has accepted in place of the baseline's."""
 
 
 class CalibratorFilter(NamedTuple):
@@ -103,6 +105,11 @@ class ModelVersion:
     def active(self) -> Artifact:
         """The calibrator that routers should use."""
         return self.artifacts[self.state.activations[-1].version]
+
+    @property
+    def level(self) -> Reference:
+        """What the model is expected to be able to do, whichever calibrator serves it."""
+        return self.state.accepted or self.references[self.state.baseline]
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -4,16 +4,20 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from calmon.calibration.assess import Assessment
-from calmon.calibration.fitting import cross_predict, fit
+from calmon.calibration.fitting import cross_predict, fit, predict
 from calmon.calibration.sample import Sample
+from calmon.calibration.thresholds import Tuner
 from calmon.data.catalog import ModelVersion, Reference
 from calmon.errors import CalmonError
+from calmon.jobs.fitters import MOST_VALUES
 from calmon.jobs.gain import overall_gain
 from calmon.monitor.aggregate import Aggregator
 from calmon.monitor.reference import reference_of
 from calmon.schemas.artifact import Artifact, Calibrator, Policy
+from calmon.schemas.config import Config
 from calmon.schemas.runs import Quality
 from calmon.schemas.times import DAY, iso
 
@@ -21,10 +25,10 @@ from calmon.schemas.times import DAY, iso
 _PROPOSAL_DAYS = 7
 # Temperatures within this fraction of each other give nearly the same confidences, so they are one proposal.
 _ALIKE_TEMPERATURES = 0.05
-# A proposal is fitted on at most about this many logits, so that the job stays quick with many classes.
-_PROPOSAL_VALUES = 500_000
 # Less evidence than a promotion needs, since a person still decides.
 _PROPOSAL_SIGMAS = 2
+# Proposed thresholds are as likely over the target risk as under it: where labels are few, no threshold is sure.
+_THRESHOLD_CONFIDENCE = 0.5
 
 
 class Draft(NamedTuple):
@@ -32,6 +36,8 @@ class Draft(NamedTuple):
 
     artifact: Artifact
     reference: Reference
+    case: str = ""
+    """Why a person might promote it."""
 
 
 def draft(
@@ -43,10 +49,9 @@ def draft(
     evidence: dict[str, Any],
 ) -> Draft:
     """A new calibrator with the classes and policy of `like`. Its reference is `sample`, scored under it."""
-    artifact = msgspec.structs.replace(
-        like, calibrator_version="", method=method, parameters=parameters, evidence=evidence
-    )
-    return Draft(artifact, reference_of(sample, artifact, aggregator.settings))
+    artifact = replace(like, calibrator_version="", method=method, parameters=parameters, evidence=evidence)
+    case = f"It gives ECE {evidence['after']['ece']:.3f} on held-out labels."
+    return Draft(artifact, reference_of(sample, artifact, aggregator.settings), case)
 
 
 def quality(assessed: Assessment, policy: Policy) -> Quality:
@@ -67,7 +72,7 @@ def proposal(
     method: str, before: Assessment, rival: Assessment, model: ModelVersion, aggregator: Aggregator
 ) -> Draft | None:
     """A calibrator for a person to consider, if it can be fitted and beats `rival` out of sample."""
-    stride = max(before.sample.logits.size // _PROPOSAL_VALUES, 1)
+    stride = max(before.sample.logits.size // MOST_VALUES, 1)
     rows = np.arange(0, len(before.sample), stride)
     sample = before.sample.take(rows)
     try:
@@ -84,3 +89,24 @@ def proposal(
         "flipped": int((after.two.top != before.two.top[rows]).sum()),
     }
     return draft(model.active, method, parameters, sample, aggregator, msgspec.to_builtins(evidence))
+
+
+def safer_thresholds(promoted: Draft, sample: Sample, config: Config, aggregator: Aggregator) -> list[Draft]:
+    """The promoted calibrator with the threshold that restores the target risk, if its own leaves risk over that."""
+    artifact = promoted.artifact
+    tuner = Tuner(Assessment(sample, predict(artifact.parameters, sample)), artifact.policy, config.costs)
+    served = tuner.outcome(artifact.policy)
+    if not served.risk > config.target_risk:
+        return []
+    threshold = tuner.for_risk(config.target_risk, _THRESHOLD_CONFIDENCE).policy.threshold
+    # A class that was already held to more stays so.
+    by_class = {name: max(own, threshold) for name, own in artifact.policy.class_thresholds.items()}
+    safer = tuner.outcome(replace(artifact.policy, threshold=threshold, class_thresholds=by_class))
+    wrong = f"After the swap, {served.risk:.1%} of auto-routes are wrong, against a target of {config.target_risk:.1%}."
+    if safer.coverage:
+        case = f"{wrong} A threshold of {threshold:g} makes that {safer.risk:.1%}."
+    else:
+        case = f"{wrong} No threshold restores it, so this one auto-routes nothing."
+    evidence = artifact.evidence | {"coverage": safer.coverage, "risk": safer.risk}
+    artifact = replace(artifact, policy=safer.policy, evidence=evidence)
+    return [Draft(artifact, reference_of(sample, artifact, aggregator.settings), case)]

@@ -1,12 +1,40 @@
 """By how much one calibrator's NLL is lower than another's on the same labels, and how sure that is."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from calmon.alerts.context import Context
+from calmon.alerts.past import RECENT_HOURS
 from calmon.calibration.assess import Assessment
-from calmon.calibration.sample import Categories
+from calmon.calibration.metrics import BINS
+from calmon.calibration.sample import Categories, effective_size
 from calmon.calibration.scores import Array, ratio
+from calmon.calibration.variation import DAY
+
+# Equal rows can differ in the last bits of a matrix product.
+_FINGERPRINT_DIGITS = 9
+
+
+class Noise(NamedTuple):
+    """How a model's days usually differ, in the figures that a calibrator's gain follows."""
+
+    inflation: float
+    """Their variance, as a multiple of sampling's."""
+    is_steady: bool
+
+
+def noise_of(context: Context, methods: Iterable[str], change_age: int = RECENT_HOURS) -> Noise:
+    """The noise in the gains of some methods, learned from before a change of this age."""
+    past = context.labelled_past
+    end = context.labelled_until()
+    daily_labels = context.labels_before(end)[-RECENT_HOURS:].sum() * DAY / RECENT_HOURS
+    left_out = max(min(change_age, past.hours // 2), RECENT_HOURS)
+    inflation = past.inflation("gaps", DAY, end, daily_labels, left_out)[BINS:].max()
+    if any(method != "temperature" for method in methods):
+        inflation = max(inflation, past.inflation("true_rates", DAY, end, daily_labels, left_out).max())
+    return Noise(float(inflation), past.is_steady("gaps", left_out))
 
 
 class Gain(NamedTuple):
@@ -54,3 +82,36 @@ def overall_gain(before: Assessment, after: Assessment) -> Gain:
     one_group = Categories(np.zeros(len(before.sample), np.intp), ["all"])
     gain = GainSums.of(before, after, one_group).gain()
     return Gain(gain.mean[0], gain.error[0])
+
+
+def evidence(before: Assessment, after: Assessment, rows: Array, inflation: float) -> float:
+    """The log of the odds, in nats, that these rows give to `after` being the better calibrator for good.
+
+    It is their summed gain, which is a likelihood ratio, counted at what the labels are worth when they vary
+    `inflation` times as much as independent ones. It is never more than the gain's own spread bears out, so a few
+    confident mistakes or one popular query prove little.
+    """
+    sample = before.sample
+    rows = rows & (sample.labels >= 0)
+    weights = sample.weights[rows]
+    gains = (before.losses - after.losses)[rows]
+    mean = float(ratio(weights @ gains, weights.sum(), 0))
+    if mean <= 0:
+        return 0.0
+    deviations = weights * (gains - mean) / weights.sum()
+    by_query = np.bincount(_queries(sample.logits[rows], sample.labels[rows]), deviations)
+    variance = max(inflation * (deviations @ deviations), by_query @ by_query)
+    # The variance of a true likelihood ratio is twice its mean.
+    borne_out = float(ratio(2 * mean**2, variance, np.inf))
+    return min(mean * effective_size(weights) / inflation, borne_out)
+
+
+def _queries(logits: Array, labels: Array) -> Array:
+    """A number for each row, which rows share if they are one query asked again.
+
+    Those have the same logits and all the same label. Equal logits with mixed labels are a model with few outputs.
+    """
+    fingerprints = logits @ np.random.default_rng(0).random(logits.shape[1])
+    _, first, group = np.unique(fingerprints.round(_FINGERPRINT_DIGITS), return_index=True, return_inverse=True)
+    is_mixed = np.bincount(group, labels != labels[first][group]) > 0
+    return np.where(is_mixed[group], len(first) + np.arange(len(group)), group)

@@ -1,89 +1,98 @@
-"""Whether a refitted temperature may be promoted, and whether the model needs more than a temperature."""
+"""Whether a refitted calibrator may be promoted, and whether the model needs more than calibration."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from calmon.calibration.assess import Assessment
 from calmon.calibration.diagnosis import Diagnosis, diagnose, segment_diagnosis
-from calmon.calibration.evidence import sigmas_for
+from calmon.calibration.evidence import Gaps, sigmas_for
+from calmon.calibration.metrics import BINS
 from calmon.calibration.sample import NO_VALUE, Categories
-from calmon.calibration.scores import ratio
-from calmon.jobs.gain import GainSums, overall_gain
-from calmon.jobs.refit import RefitResult
+from calmon.calibration.scores import Array, ratio
+from calmon.jobs.gain import GainSums, Noise, evidence
+from calmon.jobs.refit import QUARTERS, RefitResult, Spans
 from calmon.schemas.config import RefitSettings
 
 # If rounding leaves T more uncertain than this, the fit could be as far off as the drift that it should repair.
 MAX_SPREAD = 0.08
-# The evidence that a gain needs. The job runs at least daily, so noise has many tries at passing.
-_SIGMAS = 3.0
-# ECE counts as surely over its limit when it is over by this many standard deviations.
+# The evidence that a swap needs on steady traffic, in nats: odds of 3,000 to 1, as the job tries at least daily.
+_STEADY_NATS = 8
+# Other traffic has spells that look like a change, so a fit on the shortest span needs more. A longer fit holds less
+# of any one spell and costs less if it is wrong, so it needs less in proportion.
+_UNSTEADY_NATS = 12
+# There, a gain of under this share of the NLL needs more in proportion, since it is cheap to wait for.
+_PLAIN_GAIN = 0.1
+# The evidence that one segment gains more than the rest.
+_SEGMENT_SIGMAS = 3.0
+# ECE counts as surely over its limit, or surely lower, at this many standard deviations.
 _SURE_SIGMAS = 2
-# Where no temperature helps, the held-out labels need only bear out what `ece_high` has already shown.
+# Where no calibrator helps, the held-out labels need only bear out what `ece_high` has already shown.
 _LIKELY_SIGMAS = 1
-# The held-out span is judged in as many parts as the window of `ece_high`.
-_QUARTERS = 4
 # A quarter is judged on a tenth of the labels that the whole span needs, which allows for quiet nights.
 _QUARTER_LABELS_DIVISOR = 10
+# While a gain is not yet proved, the job looks again four times a day.
+_RETRY_HOURS = 6
 # A segment with this share of traffic is as good as the whole model, so its fault is not one segment's.
 _WHOLE_MODEL_SHARE = 0.9
-# Once this share of traffic clearly loses, a gain for the others does not justify one temperature for all.
+# Once this share of traffic clearly loses, a gain for the others does not justify one calibrator for all.
 _HARMED_SHARE = 0.3
 
 
 class Ruling(NamedTuple):
-    """What the gate decided, and why. A temperature can be promoted and the model escalated at once."""
+    """What the gate decided, and why. A calibrator can be promoted and the model escalated at once."""
 
     reason: str
     promote: bool = False
     escalate: bool = False
     diagnosis: Diagnosis | None = None
-    retry_hour: int | None = None
-    """When the change will be old enough, if it is too young for a swap now."""
-
-
-def rule_on(
-    result: RefitResult, settings: RefitSettings, end: int, recent_hours: int, ece_high: bool, ece_limit: float
-) -> Ruling:
-    """Decide on a refit whose held-out labels are those of the `recent_hours` before the hour `end`.
-
-    `ece_high` says whether that rule fires for the whole model. Only then can the ruling escalate.
-    """
-    return _Gate(result, settings, end, recent_hours, ece_high, ece_limit).ruling()
+    retry_hours: int | None = None
+    """In how many hours the answer may be another."""
+    is_young: bool = False
+    """Whether the change is too young to act on."""
+    gain: float = 0.0
+    """The share of the NLL that the calibrator saved on requests after those it was fitted on."""
 
 
 @dataclass(frozen=True)
-class _Gate:
-    """The tests of one refit."""
+class Gate:
+    """The tests of one refit.
+
+    `ece_high` says whether that rule fires for the whole model. Only then can the ruling escalate.
+    """
 
     result: RefitResult
     settings: RefitSettings
-    end: int
-    recent_hours: int
+    spans: Spans
+    noise: Noise
     ece_high: bool
     ece_limit: float
 
     def ruling(self) -> Ruling:
+        """Decide on the refit."""
         if refusal := self._refuse_fit():
             return refusal
-        helps = self._helps()
+        helps = self._helps_nll or self._helps_ece
         if helps and (refusal := self._refuse_swap()):
             return refusal
-        promote = helps and self._helps_throughout()
-        reason = self._reason(helps, promote)
-        if not self._needs_more_than_temperature(helps, promote):
-            return Ruling(reason, promote)
+        is_proved = (self._helps_nll and self._nats >= self._nats_needed) or self._helps_ece
+        promote = is_proved and self._helps_throughout()
+        retry_hours = _RETRY_HOURS if helps and not promote else None
+        ruling = Ruling(self._reason(helps, is_proved, promote), promote, retry_hours=retry_hours, gain=self._gain)
+        if not self._needs_more_than_calibration(helps, promote):
+            return ruling
         diagnosis = diagnose(self.result.after, self.ece_limit)
-        reason = f"{reason} That leaves ECE over {self.ece_limit:g}: {diagnosis.explanation}."
-        return Ruling(reason, promote, escalate=diagnosis.cause != "segment", diagnosis=diagnosis)
+        reason = f"{ruling.reason} That leaves ECE over {self.ece_limit:g}: {diagnosis.explanation}."
+        return ruling._replace(reason=reason, escalate=diagnosis.cause != "segment", diagnosis=diagnosis)
 
     def _refuse_fit(self) -> Ruling | None:
-        """The ruling on a temperature that cannot be trusted at all."""
+        """The ruling on a calibrator that cannot be trusted at all."""
         result = self.result
         if not result.fit.converged:
-            labels = len(result.after.sample)
-            reason = f"The fit did not converge: T ran to {result.fit.temperature:.3g} on {labels:,} recent labels."
+            ran_to = f": T ran to {result.fit.temperature:.3g}" if result.fit.temperature else ""
+            reason = f"The fit did not converge{ran_to} on {result.chosen.labels:,} labels."
             return Ruling(reason, escalate=self.ece_high)
         if result.spread > MAX_SPREAD:
             return Ruling(
@@ -92,78 +101,113 @@ class _Gate:
             )
         return None
 
-    def _helps(self) -> bool:
-        """Whether the temperature is materially better over the held-out span as a whole."""
+    @cached_property
+    def _forward(self) -> Array:
+        """The tested labels that were predicted from earlier ones alone."""
+        return (self.result.quarters < QUARTERS - 1) & (self.result.before.sample.labels >= 0)
+
+    @cached_property
+    def _gain(self) -> float:
         before = self.result.before
-        gain = overall_gain(before, self.result.after)
-        ece_before = _ece(before)
-        ece_after = _ece(self.result.after)
-        by_nll = gain.mean >= self.settings.min_nll_gain * before.nll and gain.sigmas > _SIGMAS
-        # The alert may only be waiting for labels enough to resolve, so the held-out ones must bear it out.
-        ece_is_high = self.ece_high and before.overall.gaps.at_least(_SURE_SIGMAS) > self.ece_limit
-        by_ece = ece_is_high and ece_before - ece_after >= self.settings.min_ece_gain and gain.mean >= 0
+        saved = before.mean(before.losses - self.result.after.losses, self._forward)
+        return float(ratio(saved, before.mean(before.losses, self._forward), 0))
+
+    @cached_property
+    def _nats(self) -> float:
+        return evidence(self.result.before, self.result.after, self._forward, self.noise.inflation)
+
+    @property
+    def _nats_needed(self) -> float:
+        if self.noise.is_steady:
+            return _STEADY_NATS
+        shortness = min(self.settings.hold_hours / self.result.chosen.hours, 1)
+        return _UNSTEADY_NATS * shortness * max(_PLAIN_GAIN / self._gain, 1)
+
+    @cached_property
+    def _helps_nll(self) -> bool:
         # When the surest answers are the wrong ones, the best NLL can come at the price of a worse ECE.
-        ece_is_no_worse = ece_after < ece_before + self.settings.min_ece_gain
-        return bool((by_nll or by_ece) and ece_is_no_worse)
+        ece_is_no_worse = _ece(self.result.after) < _ece(self.result.before) + self.settings.min_ece_gain
+        return self._gain >= self.settings.min_nll_gain and ece_is_no_worse
+
+    @cached_property
+    def _helps_ece(self) -> bool:
+        """Whether ECE is high and falls beyond its usual variation, with no worse NLL."""
+        before = self._varying(self.result.before)
+        # The alert may only be waiting for labels enough to resolve, so the held-out ones must bear it out.
+        is_high = self.ece_high and before.at_least(_SURE_SIGMAS) > self.ece_limit
+        fall = _ece(self.result.before) - _ece(self.result.after)
+        return bool(is_high and fall >= max(self.settings.min_ece_gain, _SURE_SIGMAS * before.sd) and self._gain >= 0)
+
+    def _varying(self, assessed: Assessment) -> Gaps:
+        return assessed.overall.gaps.inflated(np.full(BINS, self.noise.inflation), self.noise.inflation)
 
     def _refuse_swap(self) -> Ruling | None:
-        """The ruling on a temperature that helps, but too early or at others' cost."""
+        """The ruling on a calibrator that helps, but too early or at others' cost."""
         hold_hours = self.settings.hold_hours
-        age = self.end - self.result.changed_at
+        age = self.result.change_age
         if age < hold_hours:
             reason = f"The change is {age} hours old; a swap waits until it has lasted {hold_hours}."
-            return Ruling(reason, retry_hour=self.result.changed_at + hold_hours)
-        if fault := _segment_fault(self.result.before, self.result.after):
-            return Ruling(f"A new temperature would harm healthy traffic: {fault.explanation}.", diagnosis=fault)
+            return Ruling(reason, retry_hours=hold_hours - age, is_young=True)
+        if fault := _segment_fault(self.result.before, self.result.after, self.noise.inflation):
+            return Ruling(f"A new {self._noun} would harm healthy traffic: {fault.explanation}.", diagnosis=fault)
         return None
 
+    @cached_property
     def _quarters(self) -> Categories:
-        """The quarter of the held-out span that each label is in, the newest being 0."""
-        hours_back = self.end - 1 - self.result.hours
-        return Categories(hours_back * _QUARTERS // self.recent_hours, [str(i) for i in range(_QUARTERS)])
+        """Each label's quarter of the shortest span, the newest being 0. Older labels are in one more group."""
+        quarter = np.minimum((self.result.ages - 1) * QUARTERS // self.spans.shortest, QUARTERS)
+        return Categories(quarter, [str(i) for i in range(QUARTERS + 1)])
 
     def _helps_throughout(self) -> bool:
-        """Whether each quarter gains by itself, so that one bad day promotes nothing."""
+        """Whether each of the last quarters gains, to within its noise, so that one bad day promotes nothing."""
         before = self.result.before
         after = self.result.after
-        quarters = self._quarters()
-        sums = GainSums.of(before, after, quarters)
-        gain = sums.gain().mean
-        nll = ratio(np.bincount(quarters.codes, before.sample.weights * before.losses, _QUARTERS), sums.w, np.inf)
-        by_nll = gain >= self.settings.min_nll_gain * nll
-        ece_gain = before.by(quarters).gaps.total - after.by(quarters).gaps.total
-        by_ece = self.ece_high & (ece_gain >= self.settings.min_ece_gain) & (gain >= 0)
-        labels = np.bincount(quarters.codes, minlength=_QUARTERS)
+        gain = GainSums.of(before, after, self._quarters).gain()
+        at_most = gain.mean + gain.error * self.noise.inflation**0.5
+        by_nll = at_most >= self.settings.min_nll_gain * before.nll
+        ece_gain = before.by(self._quarters).gaps.total - after.by(self._quarters).gaps.total
+        by_ece = self.ece_high & (ece_gain >= self.settings.min_ece_gain) & (gain.mean >= 0)
+        labels = np.bincount(self._quarters.codes, minlength=QUARTERS + 1)
         enough = labels >= self.settings.min_labels / _QUARTER_LABELS_DIVISOR
-        return bool((enough & (by_nll | by_ece)).all())
+        return bool((enough & (by_nll | by_ece))[:QUARTERS].all())
 
-    def _reason(self, helps: bool, promote: bool) -> str:
+    @property
+    def _noun(self) -> str:
+        return "temperature" if self.result.method == "temperature" else f"{self.result.method} calibrator"
+
+    def _reason(self, helps: bool, is_proved: bool, promote: bool) -> str:
         before = self.result.before
         after = self.result.after
         figures = (
             f"NLL {before.nll:.4f} to {after.nll:.4f} and ECE {_ece(before):.3f} to {_ece(after):.3f} "
             f"on {len(after.sample):,} held-out labels"
         )
-        fitted = f"T = {self.result.fit.temperature:.3g}"
+        temperature = self.result.fit.temperature
+        fitted = f"T = {temperature:.3g}" if temperature else f"A {self._noun}"
         if promote:
-            return f"{fitted}, from the last {self.result.chosen_hours} hours, takes {figures}."
+            return f"{fitted}, from the last {self.result.chosen.hours} hours, takes {figures}."
+        if is_proved:
+            return f"{fitted} helps in only part of the last {self.spans.shortest} hours: {figures}."
         if helps:
-            return f"{fitted} helps in only part of the last {self.recent_hours} hours: {figures}."
-        return f"No temperature is materially better: {figures}."
+            return (
+                f"{fitted} takes {figures}, which may be a passing change: "
+                f"the evidence is {self._nats:.1f} nats, and {self._nats_needed:.1f} are needed."
+            )
+        return f"No {self._noun} is materially better: {figures}."
 
-    def _needs_more_than_temperature(self, helps: bool, promote: bool) -> bool:
-        """Whether `ece_high` would go on firing at the best temperature."""
+    def _needs_more_than_calibration(self, helps: bool, promote: bool) -> bool:
+        """Whether `ece_high` would go on firing under the best calibrator."""
         if not self.ece_high:
             return False
-        left = self.result.after.overall.gaps
-        # While a helpful temperature is in play, only ECE that is surely left over is worth a page.
+        left = self._varying(self.result.after)
+        # While a helpful calibrator is in play, only ECE that is surely left over is worth a page.
         sigmas = _SURE_SIGMAS if helps else _LIKELY_SIGMAS
         if left.debiased - sigmas * left.sd <= self.ece_limit:
             return False
         if helps and not promote:
-            # If some quarter is fine under the new temperature, the change may still be under way.
-            is_fine = self.result.after.by(self._quarters()).gaps.debiased <= self.ece_limit
-            return not is_fine.any()
+            # If some quarter is fine under the new calibrator, the change may still be under way.
+            is_fine = self.result.after.by(self._quarters).gaps.debiased <= self.ece_limit
+            return not is_fine[:QUARTERS].any()
         return True
 
 
@@ -171,13 +215,13 @@ def _ece(assessed: Assessment) -> float:
     return float(assessed.overall.gaps.total)
 
 
-def _segment_fault(before: Assessment, after: Assessment) -> Diagnosis | None:
+def _segment_fault(before: Assessment, after: Assessment, inflation: float) -> Diagnosis | None:
     """A gain that one segment has and the rest lacks, or that a large part of traffic clearly pays for."""
     for field, column in before.sample.segments.items():
         sums = GainSums.of(before, after, column)
         inside = sums.gain()
         outside = sums.of_the_rest().gain()
-        sigmas = sigmas_for(_SIGMAS, len(column.names))
+        sigmas = sigmas_for(_SEGMENT_SIGMAS, len(column.names)) * inflation**0.5
         share = sums.w / sums.w.sum()
         gains_more = ratio(inside.mean - outside.mean, np.hypot(inside.error, outside.error), 0) > sigmas
         faulty = gains_more & (outside.mean <= 0) & (share < _WHOLE_MODEL_SHARE)

@@ -1,29 +1,34 @@
 """After a promotion: whether the labels since then show the new calibrator to be worse than the one it replaced."""
 
+from typing import NamedTuple
+
 from calmon.alerts.context import LOOKBACK_HOURS, Context
 from calmon.calibration.assess import Assessment
 from calmon.calibration.fitting import predict
-from calmon.calibration.sample import Sample
 from calmon.data.catalog import Activation, ModelVersion
-from calmon.jobs.gain import overall_gain
+from calmon.jobs.gain import evidence, noise_of
 from calmon.jobs.registry import previous_version
 from calmon.monitor.aggregate import Aggregator
 from calmon.monitor.labelled import labelled_window
-from calmon.schemas.times import DAY, hour_of
+from calmon.schemas.times import DAY, HOUR, hour_of
 
-# More evidence than a promotion needs, since the same swap is looked at many times.
-_SIGMAS = 3.5
-# On fewer labels, a few confident mistakes decide the NLL, and its standard error cannot be trusted.
-_FEWEST_LABELS = 200
-# It looks again only when the labels have grown by a fifth, which keeps it cheap and its looks few.
+# Going back to a calibrator that has served takes less evidence than a new one needs: odds of 150 to 1.
+_NATS = 5
+# It looks again when the labels have grown by a fifth, or after half a day, which keeps it cheap and its looks few.
 _GROWTH = 1.2
+_LOOK_HOURS = 12
+
+
+class _Look(NamedTuple):
+    labels: float
+    end: int
 
 
 class Probation:
     """Watches each promoted calibrator for `probation_days`. It only judges; the caller rolls back."""
 
     def __init__(self) -> None:
-        self._labels_at_last_look: dict[tuple[str, float], float] = {}
+        self._last_looks: dict[tuple[str, float], _Look] = {}
         """By model version and the time of its swap."""
 
     def failure(self, context: Context, aggregator: Aggregator) -> str | None:
@@ -34,25 +39,43 @@ class Probation:
             return None
         swap = model.state.activations[-1]
         previous = previous_version(model)
-        is_over = snapshot.now - swap.time >= snapshot.config.refit.probation_days * DAY
-        if swap.kind != "promotion" or not previous or is_over:
+        if swap.kind != "promotion" or not previous:
+            return None
+        # Its days are counted on the requests whose labels are in, so late labels do not end it unseen.
+        settings = snapshot.config.refit
+        end = context.labelled_until()
+        if min(snapshot.now, end * HOUR) - swap.time >= settings.probation_days * DAY:
             return None
         start = _first_hour(context, model, swap)
-        if not self._take_look(context, swap, start):
+        if end <= start or not self._take_look(context, swap, start, end):
             return None
-        sample = labelled_window(snapshot.history, aggregator, context.name, [start, snapshot.end]).sample.known()
-        if len(sample) < _FEWEST_LABELS:
-            return None
-        return _why_worse(model, previous, sample, snapshot.config.refit.min_nll_gain)
+        window = labelled_window(snapshot.history, aggregator, context.name, [start, end])
+        new = Assessment(window.sample, predict(model.active.parameters, window.sample))
+        old = Assessment(window.sample, predict(model.artifacts[previous].parameters, window.sample))
+        inflation = noise_of(context, [model.active.method, model.artifacts[previous].method]).inflation
+        # A spell that was swapped for may have ended since, so the last hours are judged alone as well.
+        for hours in (end - start, min(settings.hold_hours, end - start)):
+            rows = (window.hours >= end - hours) & (window.sample.labels >= 0)
+            if rows.sum() < settings.min_labels:
+                continue
+            new_nll = new.mean(new.losses, rows)
+            old_nll = old.mean(old.losses, rows)
+            if old_nll < (1 - settings.min_nll_gain) * new_nll and evidence(new, old, rows, inflation) >= _NATS:
+                return (
+                    f"On {rows.sum():,} labels of the last {hours} hours, NLL is {new_nll:.4f} under "
+                    f"{model.active.calibrator_version} and {old_nll:.4f} under {previous}."
+                )
+        return None
 
-    def _take_look(self, context: Context, swap: Activation, start: int) -> bool:
-        """Whether the labels since `start` are enough for another look. If so, that look is counted as taken."""
-        lookback_start = context.snapshot.end - LOOKBACK_HOURS
-        labels = float(context.traffic().labels[max(start - lookback_start, 0) :].sum())
+    def _take_look(self, context: Context, swap: Activation, start: int, end: int) -> bool:
+        """Whether the labels from `start` to `end` call for another look. If so, that look is counted as taken."""
+        labels = float(context.labels_before(end)[start - end :].sum())
         key = (context.name, swap.time)
-        if labels < max(_FEWEST_LABELS, self._labels_at_last_look.get(key, 0) * _GROWTH):
+        last = self._last_looks.get(key, _Look(0, start))
+        is_due = labels >= last.labels * _GROWTH or end >= last.end + _LOOK_HOURS
+        if labels < context.snapshot.config.refit.min_labels or not is_due:
             return False
-        self._labels_at_last_look[key] = labels
+        self._last_looks[key] = _Look(labels, end)
         return True
 
 
@@ -64,15 +87,3 @@ def _first_hour(context: Context, model: ModelVersion, swap: Activation) -> int:
         return start
     (busy,) = context.traffic(model.served_by(swap.version)).requests.nonzero()
     return min(start, end - LOOKBACK_HOURS + int(busy[0])) if len(busy) else start
-
-
-def _why_worse(model: ModelVersion, previous: str, sample: Sample, min_nll_gain: float) -> str | None:
-    new = Assessment(sample, predict(model.active.parameters, sample))
-    old = Assessment(sample, predict(model.artifacts[previous].parameters, sample))
-    going_back = overall_gain(new, old)
-    if going_back.sigmas > _SIGMAS and going_back.mean > min_nll_gain * new.nll:
-        return (
-            f"On {len(sample):,} labels since the swap, "
-            f"NLL is {new.nll:.4f} under {model.active.calibrator_version} and {old.nll:.4f} under {previous}."
-        )
-    return None

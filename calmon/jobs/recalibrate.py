@@ -7,14 +7,15 @@ import msgspec
 
 from calmon.alerts.context import Context
 from calmon.calibration.estimates import MAX_UNLABELLED
-from calmon.calibration.scores import Array
+from calmon.calibration.fitting import methods_for
 from calmon.data.catalog import ModelVersion
-from calmon.jobs.drafts import Draft, draft, proposal, proposed_lately, quality
-from calmon.jobs.gate import Ruling, rule_on
-from calmon.jobs.refit import RefitResult, refit
+from calmon.jobs.drafts import Draft, draft, proposal, proposed_lately, quality, safer_thresholds
+from calmon.jobs.gain import noise_of
+from calmon.jobs.gate import Gate, Ruling
+from calmon.jobs.refit import RefitResult, Spans, refit
 from calmon.monitor.aggregate import Aggregator
 from calmon.monitor.labelled import Labelled, labelled_window
-from calmon.schemas.artifact import Policy, Temperature
+from calmon.schemas.artifact import Policy
 from calmon.schemas.config import RefitSettings
 from calmon.schemas.runs import Run
 from calmon.schemas.times import DAY, HOUR, iso
@@ -23,10 +24,8 @@ from calmon.schemas.times import DAY, HOUR, iso
 COOLDOWN_DAYS = 3
 # Rollbacks within a month count as one spell of trouble, and each doubles the cooldown.
 _ROLLBACK_MEMORY_DAYS = 30
-# The held-out span doubles while it has too few labels, but stays recent: it grows to at most eight times its
-# length, and to this share of the window. By default that allows 2, 4 and 8 days of the 14.
-_MOST_DOUBLINGS = 3
-_MOST_HELD_OUT = 0.6
+# The held-out span grows by half days while it has too few labels, so that its quarters are whole hours.
+_GROWTH_HOURS = 12
 
 
 class Plan(NamedTuple):
@@ -57,51 +56,60 @@ def plan(
         return Plan(run)
     run.incumbent = model.active.calibrator_version
 
-    end = context.labelled_until()
-    window_hours = 24 * settings.window_days
-    recent_hours = _held_out_hours(context.labels_before(end), settings, window_hours)
-    start = end - window_hours
-    window = labelled_window(context.snapshot.history, aggregator, context.name, [start, end - recent_hours, end])
+    if not context.maturity.settled:
+        run.reason = context.maturity.explanation
+        return Plan(run)
+
+    spans = _spans(context, settings)
+    start = spans.end - spans.window
+    edges = sorted({start, spans.end - spans.shortest, spans.end})
+    window = labelled_window(context.snapshot.history, aggregator, context.name, edges)
     run.window_start = iso(start * HOUR)
-    run.window_end = iso(end * HOUR)
+    run.window_end = iso(spans.end * HOUR)
     run.labels = len(window.sample)
-    run.held_out_labels = int(((window.hours >= end - recent_hours) & (window.sample.labels >= 0)).sum())
-    if shortage := _label_shortage(window, run.held_out_labels, recent_hours, settings.min_labels):
+    run.held_out_labels = int(((window.hours >= edges[-2]) & (window.sample.labels >= 0)).sum())
+    if shortage := _label_shortage(window, run.held_out_labels, spans.shortest, settings.min_labels):
         run.reason = shortage
         return Plan(run)
 
-    result = refit(window, model.active, end, recent_hours, window_hours)
-    ruling = rule_on(result, settings, end, recent_hours, ece_high, ece_limit)
+    def attempt(method: str) -> tuple[RefitResult, Ruling]:
+        result = refit(window, model.active, method, spans, noise_of(context, [method]).inflation)
+        noise = noise_of(context, [method], result.change_age)
+        return result, Gate(result, settings, spans, noise, ece_high, ece_limit).ruling()
+
+    methods = [method for method in settings.methods if method in methods_for(window.sample)] or ["temperature"]
+    result, ruling = max(map(attempt, methods), key=lambda tried: (tried[1].promote, tried[1].gain))
     _record(run, result, ruling, model.active.policy)
-    run.retry_at = iso(now + (ruling.retry_hour - end) * HOUR) if ruling.retry_hour else None
+    run.retry_at = iso(now + ruling.retry_hours * HOUR) if ruling.retry_hours else None
 
     proposals = _alternatives(wanted, result, ruling, model, aggregator, now)
     promotion = None
     run.outcome = "kept"
     if ruling.promote:
-        candidate = _temperature_draft(run, result, model, aggregator)
-        if obstacle := _obstacle(model, settings.auto_promote, now):
+        candidate = _draft_of(run, result, model, aggregator)
+        if obstacle := _obstacle(model, result.method, settings, now):
             run.outcome = "proposed"
             run.reason += f" It is not promoted: {obstacle}."
-            run.calibrator_version = proposed_lately(model, "temperature", now, result.fit.temperature)
+            run.calibrator_version = proposed_lately(model, result.method, now, result.fit.temperature)
             if not run.calibrator_version:
                 proposals.append(candidate)
         else:
             run.outcome = "promoted"
             promotion = candidate
+            proposals += safer_thresholds(candidate, result.after.sample, context.snapshot.config, aggregator)
     if ruling.escalate:
         run.outcome = "escalated"
     return Plan(run, promotion, tuple(proposals))
 
 
-def _held_out_hours(hourly_labels: Array, settings: RefitSettings, window_hours: int) -> int:
-    """The shortest allowed span that has labels enough, or else the longest."""
-    hours = settings.hold_hours
-    for _ in range(_MOST_DOUBLINGS):
-        if hourly_labels[-hours:].sum() >= settings.min_labels or 2 * hours > _MOST_HELD_OUT * window_hours:
-            break
-        hours *= 2
-    return hours
+def _spans(context: Context, settings: RefitSettings) -> Spans:
+    """The window, and the shortest part of it that has labels enough; or else all of it."""
+    end = context.labelled_until()
+    hourly_labels = context.labels_before(end)
+    window = 24 * settings.window_days
+    lengths = range(settings.hold_hours, window, _GROWTH_HOURS)
+    shortest = next((hours for hours in lengths if hourly_labels[-hours:].sum() >= settings.min_labels), window)
+    return Spans(end, window, shortest)
 
 
 def _label_shortage(window: Labelled, held_out: int, recent_hours: int, needed: int) -> str | None:
@@ -123,6 +131,8 @@ def _label_shortage(window: Labelled, held_out: int, recent_hours: int, needed: 
 
 
 def _record(run: Run, result: RefitResult, ruling: Ruling, policy: Policy) -> None:
+    run.method = result.method
+    run.held_out_labels = int((result.after.sample.labels >= 0).sum())
     run.candidates = result.candidates
     run.temperature = result.fit.temperature if result.fit.converged else None
     run.before = quality(result.before, policy)
@@ -135,14 +145,14 @@ def _alternatives(
     wanted: Iterable[str], result: RefitResult, ruling: Ruling, model: ModelVersion, aggregator: Aggregator, now: float
 ) -> list[Draft]:
     """Proposals by the methods that rules or the diagnosis name. There are none while the change is too young."""
-    if ruling.retry_hour:
+    if ruling.is_young:
         return []
     methods = set(wanted)
     if ruling.diagnosis and ruling.diagnosis.method:
         methods.add(ruling.diagnosis.method)
     rival = result.after if ruling.promote else result.before
     drafts = []
-    for method in sorted(methods):
+    for method in sorted(methods - {result.method}):
         if proposed_lately(model, method, now):
             continue
         if found := proposal(method, result.before, rival, model, aggregator):
@@ -150,7 +160,7 @@ def _alternatives(
     return drafts
 
 
-def _temperature_draft(run: Run, result: RefitResult, model: ModelVersion, aggregator: Aggregator) -> Draft:
+def _draft_of(run: Run, result: RefitResult, model: ModelVersion, aggregator: Aggregator) -> Draft:
     evidence = {
         "window_start": run.window_start,
         "window_end": run.window_end,
@@ -158,19 +168,19 @@ def _temperature_draft(run: Run, result: RefitResult, model: ModelVersion, aggre
         "before": run.before,
         "after": run.after,
     }
-    parameters = Temperature(result.fit.temperature)
-    return draft(
-        model.active, "temperature", parameters, result.after.sample, aggregator, msgspec.to_builtins(evidence)
-    )
+    sample = result.after.sample
+    return draft(model.active, result.method, result.fit.parameters, sample, aggregator, msgspec.to_builtins(evidence))
 
 
-def _obstacle(model: ModelVersion, auto_promote: bool, now: float) -> str | None:
-    """Why a temperature that passed the gate may not be promoted unattended, if it may not."""
+def _obstacle(model: ModelVersion, method: str, settings: RefitSettings, now: float) -> str | None:
+    """Why a calibrator that passed the gate may not be promoted unattended, if it may not."""
     if model.state.pinned:
         return "the calibrator is pinned"
-    if not auto_promote:
+    if not settings.auto_promote:
         return "auto_promote is off"
-    if model.active.temperature is None:
+    if method not in settings.methods:
+        return f"{method} is not among the `methods` of [refit], and these logs support none of those"
+    if model.active.temperature is None and model.active.method not in settings.methods:
         return f"a person chose the active {model.active.method} calibrator"
     since = now - _ROLLBACK_MEMORY_DAYS * DAY
     rollbacks = [step.time for step in model.state.activations if step.kind == "rollback" and step.time > since]

@@ -1,7 +1,7 @@
-"""Finding the temperature for recent traffic.
+"""Finding a calibrator for recent traffic, and trying it on requests that came after those it was fitted on.
 
-A flat fit over the whole window barely moves after two days of drift. So several starts within the window are tried,
-and the one that predicts the most recent labels best, without having seen them, is chosen.
+A flat fit over the whole window barely moves after two days of drift. So the hour of the change is found, the time
+since is cut into quarters, and fits over several spans each predict the next quarter. The best of them is chosen.
 """
 
 from dataclasses import dataclass
@@ -11,142 +11,176 @@ import numpy as np
 
 from calmon.calibration.assess import Assessment
 from calmon.calibration.fitting import predict
-from calmon.calibration.sample import Sample
-from calmon.calibration.scores import Array, softmax
-from calmon.calibration.temperature import Likelihood, TemperatureFit
-from calmon.data.columns import numbers
+from calmon.calibration.scores import Array, ratio
+from calmon.jobs.fitters import Fit, Fitter, fitter_for, rounding_spread
 from calmon.monitor.labelled import Labelled
 from calmon.schemas.artifact import Artifact
 from calmon.schemas.runs import Candidate
 
-# A longer span is steadier, so it wins unless its held-out NLL is worse by more than this factor.
-_AS_GOOD = 1.0005
+QUARTERS = 4
+"""As many as the blocks of `ece_high`, so that one bad day is never all of them."""
+
+# A longer span is steadier, so it wins unless its held-out NLL is worse by more than this share.
+_AS_GOOD = 0.0005
 # Near an NLL of 0 a factor allows nothing, so rounding error has an allowance of its own.
 _ROUNDING = 1e-9
+# The change is looked for with fits to these multiples of the shortest span, which alone may have too few labels.
+_PROBES = (1, 2, 4)
+# However noisy the comparison, steadiness is worth no more than this share of the best candidate's gain.
+_GAIN_GIVEN_UP = 1 / 3
+
+
+class Spans(NamedTuple):
+    """The hours that a refit works with. All of them end at the hour `end`."""
+
+    end: int
+    window: int
+    shortest: int
+    """The least that is tested: the time that a change must last, or more where labels are few."""
 
 
 @dataclass(frozen=True)
 class RefitResult:
-    """The chosen temperature, with the evidence that the gate rules on."""
+    """The chosen calibrator, with the evidence that the gate rules on."""
 
-    fit: TemperatureFit
+    method: str
+    fit: Fit
     candidates: list[Candidate]
-    chosen_hours: int
+    chosen: Candidate
     before: Assessment
-    """The recent labels under the active calibrator."""
+    """The labels of the tested hours, under the active calibrator."""
     after: Assessment
     """The same under the chosen candidate, each from a fit that did not see it."""
-    hours: Array
-    """The hour of each recent label's request."""
-    changed_at: int
-    """The hour from which a new temperature gains most."""
+    tested_hours: int
+    ages: Array
+    """The age of each tested label's request, in hours. The last hour has the age 1."""
+    quarters: Array
+    """Each tested label's quarter of those hours, the newest being 0. All but the oldest were predicted forward."""
+    change_age: int
+    """The number of last hours over which a new calibrator gains most."""
     spread: float
     """By what fraction the temperature depends on values that rounding hid."""
 
 
 class _Trial(NamedTuple):
+    """One length of span, tried out."""
+
     candidate: Candidate
-    fold_temperatures: list[float]
-    """For each fold, the temperature fitted without that fold's recent labels."""
+    fit: Fit
+    quarter_fits: list[Fit]
+    """For each quarter but the oldest, the fit on the hours before it."""
+    losses: Array
+    """Each label's NLL under its quarter's fit, times its share of their weight; 0 outside those quarters."""
 
 
-def refit(window: Labelled, incumbent: Artifact, end: int, recent_hours: int, window_hours: int) -> RefitResult:
-    """Fit a temperature on several spans that end at the hour `end`, and choose by the last `recent_hours`."""
-    labels = _Labels(window, end, recent_hours)
-    start = incumbent.temperature or 1.0
-    latest = labels.fit(recent_hours, start)
-    change_age = labels.change_age(incumbent, latest.temperature)
+def refit(window: Labelled, incumbent: Artifact, method: str, spans: Spans, inflation: float) -> RefitResult:
+    """Fit `method` on several spans, and choose by how well each would have predicted what came next.
 
-    oldest = int(labels.age.max())
-    wanted = (window_hours, window_hours // 2, 2 * recent_hours, change_age, recent_hours)
-    spans = {min(span, oldest) for span in wanted if span >= recent_hours}
-    trials = []
-    for span in sorted(spans, reverse=True):
-        # The search starts where it is likely to end: a span within the change is like the latest labels.
-        trials.append(labels.trial(span, latest.temperature if span <= change_age else start))
-    best_nll = min(trial.candidate.held_out_nll for trial in trials)
-    good_enough = best_nll * _AS_GOOD + _ROUNDING
-    chosen, fold_temperatures = next(trial for trial in trials if trial.candidate.held_out_nll <= good_enough)
+    `inflation` is how many times their sampling variance the model's days usually differ by.
+    """
+    search = _Search(window, incumbent, method, spans)
+    wanted = (spans.window, spans.window // 2, search.tested_hours, 2 * spans.shortest, spans.shortest)
+    oldest = max(int(search.age.max()), spans.shortest)
+    lengths = {min(hours, oldest) for hours in wanted if hours >= spans.shortest}
+    trials = [search.trial(hours) for hours in sorted(lengths, reverse=True)]
+    best = search.best_of(trials, inflation)
 
-    held_out = labels.held_out
+    is_tested = search.quarter < QUARTERS
+    tested = window.sample.take(is_tested)
+    quarters = search.quarter[is_tested]
+    # Nothing of the change came before its oldest quarter, so that one is predicted from the others.
+    backward = search.fitter.fit(search.quarter < QUARTERS - 1, best.fit)
+    probabilities = np.empty(tested.logits.shape)
+    for quarter, fit in enumerate([*best.quarter_fits, backward]):
+        rows = quarters == quarter
+        probabilities[rows] = predict(fit.parameters, tested.take(rows))
     return RefitResult(
-        fit=TemperatureFit(chosen.temperature, chosen.converged and latest.converged),
+        method=method,
+        fit=best.fit,
         candidates=[trial.candidate for trial in trials],
-        chosen_hours=chosen.hours,
-        before=Assessment(held_out, predict(incumbent.parameters, held_out)),
-        after=Assessment(held_out, labels.held_out_probabilities(fold_temperatures)),
-        hours=end - labels.age[labels.is_recent],
-        changed_at=end - change_age,
-        spread=labels.rounding_spread(chosen),
+        chosen=best.candidate,
+        before=Assessment(tested, predict(incumbent.parameters, tested)),
+        after=Assessment(tested, probabilities),
+        tested_hours=search.tested_hours,
+        ages=search.age[is_tested],
+        quarters=quarters,
+        change_age=search.change_age,
+        spread=rounding_spread(window, search.age <= best.candidate.hours, best.fit),
     )
 
 
-class _Labels:
-    """The window's labels, ready for many fits. The recent ones are held out, in two folds."""
+class _Search:
+    """The window's labels, with the hour of the change and the quarters since."""
 
-    def __init__(self, window: Labelled, end: int, recent_hours: int) -> None:
-        self._window = window
-        self.age = end - window.hours
+    def __init__(self, window: Labelled, incumbent: Artifact, method: str, spans: Spans) -> None:
+        self.age = spans.end - window.hours
         """In hours. The last hour has the age 1."""
-        self.is_recent = self.age <= recent_hours
-        self.held_out = window.sample.take(self.is_recent)
+        self.fitter: Fitter = fitter_for(method, window.sample)
         self._weights = window.sample.weights * (window.sample.labels >= 0)
-        self._likelihood = _likelihood(window.sample.logits, window.sample)
-        self._held_out_likelihood = _likelihood(self.held_out.logits, self.held_out)
-        # By the last bit of the request's key, so that a label is in the same fold in every run.
-        self._fold = (numbers(window.rows["key"]) & np.uint64(1)).astype(np.intp)
+        self._incumbent = Fit(incumbent.parameters, converged=True)
+        self._fits: dict[tuple[int, int], Fit] = {}
+        self._old_losses = self.fitter.losses(self._incumbent, np.ones(len(self.age), bool))
+        self.change_age = self._change_age(spans)
+        self.tested_hours = min(max(self.change_age, spans.shortest), max(int(self.age.max()), QUARTERS))
+        self.quarter = (self.age - 1) * QUARTERS // self.tested_hours
 
-    def fit(self, hours: int, start: float) -> TemperatureFit:
-        """The best temperature for the last `hours`, searched for from `start`."""
-        return self._likelihood.fit(self._weights_within(hours), start)
+    def _fit(self, newest: int, oldest: int) -> Fit:
+        """The fit on the ages from `newest` to `oldest`. Its search starts where the last one ended."""
+        if (newest, oldest) not in self._fits:
+            near = next((fit for fit in reversed(self._fits.values()) if fit.converged), self._incumbent)
+            self._fits[newest, oldest] = self.fitter.fit((self.age >= newest) & (self.age <= oldest), near)
+        return self._fits[newest, oldest]
 
-    def change_age(self, incumbent: Artifact, temperature: float) -> int:
-        """The number of last hours over which `temperature` gains most, in all, on the incumbent."""
-        if incumbent.temperature:
-            old_losses = self._likelihood.losses(incumbent.temperature)
-        else:
-            sample = self._window.sample
-            old_losses = Assessment(sample, predict(incumbent.parameters, sample)).losses
-        gain_by_age = np.bincount(self.age, self._weights * (old_losses - self._likelihood.losses(temperature)))
-        return max(int(gain_by_age.cumsum().argmax()), 1)
+    def _change_age(self, spans: Spans) -> int:
+        """The number of last hours over which a fit to one of the `_PROBES` gains most."""
+        everything = np.ones(len(self.age), bool)
+        gains = []
+        for hours in {min(spans.shortest * factor, spans.window) for factor in _PROBES}:
+            gain = self._weights * (self._old_losses - self.fitter.losses(self._fit(1, hours), everything))
+            gains.append(np.bincount(self.age, gain).cumsum())
+        return max(int(np.max(gains, axis=0).argmax()), 1)
 
-    def trial(self, hours: int, start: float) -> _Trial:
-        """Fit on the last `hours`, and score each recent label by a fit that left its fold out."""
-        full = self.fit(hours, start)
-        temperatures = []
-        for fold in (0, 1):
-            left_out = self.is_recent & (self._fold == fold)
-            fitted = self._likelihood.fit(self._weights_within(hours) * ~left_out, full.temperature)
-            temperatures.append(fitted.temperature)
-        fold_losses = [self._held_out_likelihood.losses(temperature) for temperature in temperatures]
-        losses = np.where(self._fold[self.is_recent] == 0, fold_losses[0], fold_losses[1])
-        weights = self._weights[self.is_recent]
+    def trial(self, hours: int) -> _Trial:
+        """Fit on the last `hours`, and let fits of that length predict each quarter from the hours before it."""
+        full = self._fit(1, hours)
+        fits = []
+        losses = np.zeros(len(self.age))
+        for quarter in range(QUARTERS - 1):
+            newest = -(-(quarter + 1) * self.tested_hours // QUARTERS) + 1
+            # A span that lies within the change stays within it.
+            oldest = min(newest + hours - 1, max(hours, self.tested_hours))
+            fits.append(self._fit(newest, oldest))
+            rows = self.quarter == quarter
+            losses[rows] = self._weights[rows] * self.fitter.losses(fits[-1], rows)
+        losses /= max(self._weights[self.quarter < QUARTERS - 1].sum(), _ROUNDING)
         candidate = Candidate(
             hours=hours,
             labels=int((self.age <= hours).sum()),
             temperature=full.temperature,
             converged=full.converged,
-            held_out_nll=float(weights @ losses / weights.sum()),
+            held_out_nll=float(losses.sum()),
         )
-        return _Trial(candidate, temperatures)
+        return _Trial(candidate, full, fits, losses)
 
-    def held_out_probabilities(self, fold_temperatures: list[float]) -> Array:
-        """The recent requests' probabilities, each at its own fold's temperature."""
-        temperatures = np.array(fold_temperatures)[self._fold[self.is_recent]]
-        return softmax(self.held_out.logits / temperatures[:, None])
+    def best_of(self, trials: list[_Trial], inflation: float) -> _Trial:
+        """The longest of the trials, which come longest first, that predicted about as well as any.
 
-    def rounding_spread(self, chosen: Candidate) -> float:
-        """By what fraction the temperature moves if rounded values are taken at the other end of their interval."""
-        if self._window.extreme_logits is None:
-            return 0.0
-        likelihood = _likelihood(self._window.extreme_logits, self._window.sample)
-        other = likelihood.fit(self._weights_within(chosen.hours), chosen.temperature)
-        return abs(other.temperature / chosen.temperature - 1)
+        Within the change, that is to within the noise of their difference. One that reaches back further is excused
+        only by the model's usual variation. One that diverged wins only if all did.
+        """
+        trials = [trial for trial in trials if trial.fit.converged] or trials
+        best = min(trials, key=lambda trial: trial.candidate.held_out_nll)
 
-    def _weights_within(self, hours: int) -> Array:
-        return self._weights * (self.age <= hours)
+        forward = self.quarter < QUARTERS - 1
+        old_nll = ratio(self._weights[forward] @ self._old_losses[forward], self._weights[forward].sum(), 0)
+        best_gain = max(float(old_nll) - best.candidate.held_out_nll, 0)
 
+        def is_as_good(trial: _Trial) -> bool:
+            allowance = best.candidate.held_out_nll * _AS_GOOD + _ROUNDING
+            differences = trial.losses - best.losses
+            is_within = trial.candidate.hours <= self.tested_hours
+            noise = ((inflation if is_within else inflation - 1) * differences @ differences) ** 0.5
+            allowance += min(noise, _GAIN_GIVEN_UP * best_gain)
+            return bool(differences.sum() <= allowance)
 
-def _likelihood(logits: Array, sample: Sample) -> Likelihood:
-    """Labels outside the class list stand in as class 0, so they must be given no weight."""
-    return Likelihood(logits, np.maximum(sample.labels, 0))
+        return next(filter(is_as_good, trials))

@@ -83,20 +83,19 @@ class Refitter:
             self._runs.record_alone(run, now)
             return
         with self._registry.change(run.model_version, now) as change:
-            for proposal in planned.proposals:
-                version = change.add(*proposal)
-                run.proposals = [*run.proposals, version]
-                ece = proposal.artifact.evidence["after"]["ece"]
-                change.propose(version, f"It gives ECE {ece:.3f} on held-out labels.")
-            if run.outcome == "proposed" and not run.calibrator_version:
-                run.calibrator_version = run.proposals[-1]
             overtaken = change.model.active.calibrator_version != run.incumbent or change.model.state.pinned
             if planned.promotion and overtaken:
                 run.outcome = "kept"
                 run.reason = "The active calibrator was changed or pinned during the refit."
             elif planned.promotion:
-                run.calibrator_version = change.add(*planned.promotion)
+                run.calibrator_version = change.add(planned.promotion.artifact, planned.promotion.reference)
                 change.promote(run.calibrator_version, run.reason, automatic=True)
+            for proposal in planned.proposals:
+                version = change.add(proposal.artifact, proposal.reference)
+                run.proposals = [*run.proposals, version]
+                change.propose(version, proposal.case)
+            if run.outcome == "proposed" and not run.calibrator_version:
+                run.calibrator_version = run.proposals[-1]
             self._runs.record(change.transaction, run, now)
 
 

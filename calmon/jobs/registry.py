@@ -103,7 +103,7 @@ class Change:
         else:
             self._rebase(artifact, reference, old)
         facts = {name: artifact.evidence[name] for name in ("prior", "tail_classes") if name in artifact.evidence}
-        self._set_state(replace(self.model.state, **facts))
+        self._set_state(replace(self.model.state, accepted=None, **facts))
         if old is None or old.baseline is not self.model.baseline:  # it stands in for each unknown logged version
             self._restate_from = 0
         return self.model.baseline
@@ -141,6 +141,10 @@ class Change:
     def pin(self, pinned: bool) -> None:
         """Hold the active calibrator in place, or let go of it."""
         self._set_state(replace(self.model.state, pinned=pinned))
+
+    def accept(self, level: Reference) -> None:
+        """Take this traffic's accuracy and coverage at risk as what the model can do from now on."""
+        self._set_state(replace(self.model.state, accepted=level))
 
     def _start(self, artifact: Artifact, reference: Reference, old: ModelVersion | None) -> None:
         """Begin with `artifact` alone. Logs may name what calmon issued before, so those temperatures are kept."""

@@ -32,7 +32,8 @@ def trigger_for(asking: Sequence[Alert], last: Run | None, now: float, more_labe
         return "daily"
     age = now - parse_time(last.time)
     drift = [alert.rule for alert in asking if alert.rule in DRIFT_RULES and not alert.segment]
-    if drift and last.outcome == "kept" and (age >= RETRY_HOURS * HOUR or more_labels):
+    is_unrepaired = last.outcome == "kept" or (last.outcome == "escalated" and not last.calibrator_version)
+    if drift and is_unrepaired and (age >= RETRY_HOURS * HOUR or more_labels):
         return drift[0]
     if last.retry_at and iso(now) >= last.retry_at:
         return "retry"

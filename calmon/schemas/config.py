@@ -147,7 +147,7 @@ class RefitSettings(Section):
     methods: Annotated[list[Method], Meta(min_length=1)] = field(default_factory=lambda: ["temperature"])
     window_days: Annotated[int, Meta(ge=3, le=90)] = 14
     hold_hours: Annotated[int, Meta(ge=4, le=72)] = 48
-    min_labels: Annotated[int, Meta(ge=40)] = 400
+    min_labels: Annotated[int, Meta(ge=40)] = 100
     min_nll_gain: Positive = 0.01
     min_ece_gain: Positive = 0.01
     probation_days: Annotated[int, Meta(ge=0, le=30)] = 7

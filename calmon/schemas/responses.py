@@ -96,3 +96,14 @@ class QuarantinedRecord(Struct):
     position: int
     reason: str
     record: str
+
+
+class AcceptedLevel(Struct):
+    """What `accuracy_drop` and `coverage_at_risk_drop` compare with from now on, and the hours that it is from."""
+
+    model_version: str
+    window_start: str
+    window_end: str
+    labels: int
+    accuracy: float
+    coverage_at_risk: float

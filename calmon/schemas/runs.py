@@ -14,16 +14,18 @@ class Quality(Struct):
 
 
 class Candidate(Struct):
-    """A temperature fitted on the last `hours` of the window."""
+    """A calibrator fitted on the last `hours` of the window."""
 
     hours: int
     labels: int
-    temperature: float
+    temperature: float | None
     converged: bool
     held_out_nll: float
 
 
 class Run(Struct, kw_only=True):
+    """What one run of the refit job saw and decided."""
+
     time: str
     model_version: str
     trigger: str
@@ -32,6 +34,7 @@ class Run(Struct, kw_only=True):
     incidents: list[str] = []
     """The firing alerts that it ran under."""
     dry_run: bool = False
+    method: str = "temperature"
     temperature: float | None = None
     incumbent: str = ""
     calibrator_version: str | None = None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calmon.alerts.context import Context
+from calmon.alerts.past import Figure
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.alerts.rules.slices import SliceTests, fields_of, findings, required_sigmas
 from calmon.calibration.cells import Cells
@@ -24,6 +25,15 @@ _LABEL_FREE = (*_SHIFTS, *_DECISION_SHARES, "requests", "avg_top_confidence", "a
 _COUNTS = ("requests", "labels", "label_rate")
 METRICS = (*(name for name in figures(Cells.empty(1)) if not name.endswith(INTERVAL)), *_SHIFTS)
 """The figures that a custom rule may name."""
+_VARIES_AS: dict[str, Figure] = {
+    "ece_estimate": "gaps",
+    "accuracy_estimate": "accuracy",
+    "estimated_auto_route_accuracy": "gaps",
+    "accuracy_if_calibrated": "mean_confidence",
+    "coverage": "coverage",
+    "clarification_rate": "coverage",
+    "fallback_rate": "coverage",
+}
 
 # A figure with no interval must come this share of the limit back from it, or it would flap there.
 _CLEAR_MARGIN = 0.02
@@ -61,7 +71,8 @@ def _judge(context: Context, rule: Rule, bound: Bound) -> _Judged:
     if bound.metric in _SHIFTS:
         strict[bound.metric] = _shift(context, rule, bound.metric)
     value = strict[bound.metric].astype(float)
-    low, high = _interval(strict, bound.metric, value, sigmas).T
+    widening = _widening(context, rule, bound.metric)
+    low, high = _widened(_interval(strict, bound.metric, value, sigmas), value, widening).T
     labels = cells.labels.sum(-1)
 
     known = ~np.isnan(value)
@@ -75,7 +86,19 @@ def _judge(context: Context, rule: Rule, bound: Bound) -> _Judged:
         breach = high < bound.limit
         clear = value >= bound.limit + margin
     tests = SliceTests(known & breach, known & clear, known, pending=np.zeros_like(known))
-    return _Judged(bound, cube.slices, tests, value, _interval(figures(cells), bound.metric, value, Z95), labels)
+    quoted = _widened(_interval(figures(cells), bound.metric, value, Z95), value, widening)
+    return _Judged(bound, cube.slices, tests, value, quoted, labels)
+
+
+def _widening(context: Context, rule: Rule, metric: str) -> float:
+    """How many times wider the model's usual variation makes a figure's interval."""
+    if metric not in _VARIES_AS:
+        return 1.0
+    return float(context.inflation(_VARIES_AS[metric], rule.window_hours, rule.sigmas).max()) ** 0.5
+
+
+def _widened(interval: Array, value: Array, widening: float) -> Array:
+    return value[:, None] + (interval - value[:, None]) * widening
 
 
 def _window(context: Context, rule: Rule, metric: str, needs_labels: bool) -> Cube:
@@ -119,6 +142,7 @@ def _described(rule: Rule, judged: _Judged, i: int) -> Finding:
         interval=judged.interval[i],
         labels=judged.labels[i],
         threshold=bound.limit,
+        is_floor=not bound.above,
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calmon.alerts.context import Context, ladder
-from calmon.alerts.rules.persistence import Persistence, Quoted, recovered
+from calmon.alerts.rules.persistence import Persistence, Quoted, lowest, recovered
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.alerts.rules.slices import SliceTests, class_mask, fields_of, findings, required_sigmas
 from calmon.calibration.estimates import Estimate
@@ -31,9 +31,18 @@ _RECOVERY_WINDOWS = 0.25
 
 
 class _HighEce(NamedTuple):
+    """The tests of `ece_high`, for each slice."""
+
     window: Persistence
     lasting: Array
+    recovered: Array
     tests: SliceTests
+
+    def quoted(self, i: int) -> Quoted:
+        """The window whose figures a finding on slice `i` gives."""
+        if self.tests.clear[i]:
+            return self.window.quoted_on_recovery(self.recovered, i)
+        return self.window.quoted(self.lasting, i)
 
 
 class _GoodValue(NamedTuple):
@@ -45,12 +54,12 @@ class _GoodValue(NamedTuple):
 
 def ece_high(context: Context, rule: Rule) -> Iterator[Finding]:
     """ECE has been over the limit for the whole window: overall, in a segment, or in predicted classes."""
-    window, lasting, tests = _test_high(context, rule, fields_of(context, rule, with_classes=True))
+    high = _test_high(context, rule, fields_of(context, rule, with_classes=True))
 
     def describe(i: int) -> Finding:
-        return _described(context, window.quoted(lasting, i), rule.limit)
+        return _described(context, high.quoted(i), rule.limit)
 
-    return _in_domain(context, findings(context, rule, window.cube.slices, tests, describe))
+    return _in_domain(context, findings(context, rule, high.window.cube.slices, high.tests, describe))
 
 
 def ood_calibration(context: Context, rule: Rule) -> Iterator[Finding]:
@@ -58,12 +67,13 @@ def ood_calibration(context: Context, rule: Rule) -> Iterator[Finding]:
     outside = context.snapshot.config.out_of_domain
     if not outside:
         return
-    window, lasting, tests = _test_high(context, rule, list(outside))
+    high = _test_high(context, rule, list(outside))
+    tests = high.tests
     if context.firing("ece_high"):
         tests = tests._replace(breach=np.zeros_like(tests.breach))
-    for i, (field, value) in enumerate(window.cube.slices):
+    for i, (field, value) in enumerate(high.window.cube.slices):
         if outside.get(field) == value:
-            finding = _described(context, window.quoted(lasting, i), rule.limit)
+            finding = _described(context, high.quoted(i), rule.limit)
             finding.verdict = tests.verdict(i)
             finding.segment = {field: value}
             yield finding
@@ -85,38 +95,51 @@ def ece_drift(context: Context, rule: Rule) -> Iterator[Finding]:
         for good, level in zip(goods, levels, strict=True)
     ]
     chosen = next((i for i, each in enumerate(lasting) if each.any()), 0)
-    level = levels[chosen]
+    good = goods[chosen].gaps
     if alert := context.firing(rule.name):
-        # The drift would in time become the earlier traffic itself, so the level is the one that it fired at.
-        same_calibrator = alert.details.get("calibrator_version") == context.serving
-        level = alert.threshold if same_calibrator and alert.threshold else levels[-1]
-    finding = _described(context, window.quoted(lasting[chosen], 0), level)
+        # The drift would in time become the earlier traffic itself, so the good value is the one that it fired at.
+        kept = alert.details.get("good_gaps") if alert.details.get("calibrator_version") == context.serving else None
+        good = Gaps(*np.array(kept)) if kept else goods[-1].gaps
+    level = float(good.debiased) + rule.limit
+    back = window.recovered(level)
+    quoted = window.quoted_on_recovery(back, 0) if back.any() else window.quoted(lasting[chosen], 0)
+    # Few labels raise the quoted ECE, and would raise the good value just as much.
+    finding = _described(context, quoted, max(level, _as_seen(good, quoted) + rule.limit) if back.any() else level)
     finding.verdict = verdict(
         breach=lasting[chosen].any(),
-        clear=window.recovered(level)[0],
+        clear=back.any(),
         known=window.known[0],
-        pending=window.begun(level, rule.sigmas, goods[chosen].gaps)[0],
+        pending=window.begun(level, rule.sigmas, good)[0],
     )
-    finding.details = {"calibrator_version": context.serving}
+    finding.details = {"calibrator_version": context.serving, "good_gaps": [good.gap.tolist(), good.variance.tolist()]}
     yield finding
+
+
+def _as_seen(good: Gaps, quoted: Quoted) -> float:
+    return float(quoted.estimate.gaps.total_if(good))
 
 
 def calibration_break(context: Context, rule: Rule) -> Iterator[Finding]:
     """ECE is over the limit beyond doubt, however briefly: overall or in a segment."""
     spans = ladder(rule.window_hours)
     cube = context.trailing(spans, fields_of(context, rule))
-    estimate = Estimate(cube.cells)
+    sampled = Estimate(cube.cells)
+    estimate = context.varying(sampled, spans, rule.sigmas)
     enough = estimate.labels >= rule.min_labels
     bound = np.where(enough, estimate.gaps.at_least(required_sigmas(rule, cube.slices)), -1)
     breach = bound.max(0) > rule.limit
     # The whole model is on its way to firing once its estimate is over the limit; segments then wait for it.
     pending = (enough & (estimate.gaps.at_least(0) > rule.limit) & (bound > 0)).any(0)
     first_long = int(len(spans) * (1 - _RECOVERY_WINDOWS))
-    clear = recovered(estimate[first_long:], rule.limit, rule.min_labels) & ~breach & ~pending
+    long = sampled[first_long:]
+    back = recovered(long, rule.limit, rule.min_labels)
+    clear = back.any(0) & ~breach & ~pending
     tests = SliceTests(breach, clear, known=enough[-1], pending=pending)
 
     def describe(i: int) -> Finding:
         best = int(bound[:, i].argmax()) if breach[i] else len(spans) - 1
+        if clear[i]:
+            best = first_long + lowest(long, back, i)
         return _described(context, Quoted(estimate[best, i], context.seen(spans[best])), rule.limit)
 
     return _in_domain(context, findings(context, rule, cube.slices, tests, describe))
@@ -130,11 +153,11 @@ def _test_high(context: Context, rule: Rule, fields: list[str]) -> _HighEce:
     baseline = _baselines(context, slices, is_class)
     lasting = window.lasting(rule.limit, sigmas, baseline, absolute=~is_class)
     breach = np.asarray(lasting.any(0))
-    clear = window.recovered(rule.limit)
+    back = window.recovered(rule.limit)
     if baseline is not None:  # a class that was weak from the start has recovered once it is no worse than then
-        clear |= is_class & window.recovered(baseline.debiased + _WEAK_CLASS_ALLOWANCE * rule.limit) & ~breach
+        back |= is_class & window.recovered(baseline.debiased + _WEAK_CLASS_ALLOWANCE * rule.limit) & ~breach
     pending = window.begun(rule.limit, sigmas, baseline)
-    return _HighEce(window, lasting, SliceTests(breach, clear, window.known, pending))
+    return _HighEce(window, lasting, back, SliceTests(breach, back.any(0), window.known, pending))
 
 
 def _baselines(context: Context, slices: Sequence[Slice], is_class: Array) -> Gaps | None:

@@ -26,6 +26,8 @@ _RECOVERY_SIGMAS = 1.5
 _RECOVERY_LABELS_FACTOR = 2
 # Strata with no label add nothing to ECE, so past this share of traffic a low ECE is no sign of recovery.
 _MAX_BLIND = 0.25
+# Usual variation is no excuse for a whole model that is over the level for two weeks on end.
+_NO_EXCUSE_HOURS = 14 * 24
 
 
 class Quoted(NamedTuple):
@@ -66,13 +68,21 @@ def _windows(stretches: tuple[int, ...]) -> _Windows:
 
 
 def recovered(estimate: Estimate, level: Array | float, min_labels: int) -> Array:
-    """Whether, of the ever longer windows on the first axis, one is surely under `level` and no newer one is over."""
+    """For the ever longer windows on the first axis: whether each is surely under `level`, with no newer one over.
+
+    It goes by sampling noise alone, as the question is what these hours were like and not what is usual.
+    """
     gaps = estimate.gaps
     enough = estimate.labels >= _RECOVERY_LABELS_FACTOR * min_labels
     over = (gaps.debiased >= level) & enough
     under = (gaps.debiased + _RECOVERY_SIGMAS * gaps.sd < level) & enough & (estimate.unlabelled_share <= _MAX_BLIND)
     over_since = np.logical_or.accumulate(over)
-    return (under & ~over_since).any(0)
+    return under & ~over_since
+
+
+def lowest(estimate: Estimate, among: Array, index: int) -> int:
+    """Of the windows on the first axis that `among` marks, the one in which a slice's ECE is lowest."""
+    return int(np.where(among[:, index], estimate.gaps.total[:, index], np.inf).argmin())
 
 
 class Persistence:
@@ -91,9 +101,12 @@ class Persistence:
         every = Estimate(self.cube.cells.combined(windows.weights))
         self._blocks = [every.gaps[rows] for rows in windows.blocks]
         self._labelled = np.all([every.labels[rows] >= rule.min_labels for rows in windows.blocks], axis=0)
-        self._pooled = every[windows.whole]
-        self._newer_half = every[windows.newer_half]
+        halves = [hours // 2 for hours in self.hours]
+        self._sampled = every[windows.whole]
+        self._pooled = context.varying(self._sampled, self.hours, rule.sigmas)
+        self._newer_half = context.varying(every[windows.newer_half], halves, rule.sigmas)
         self._ever_longer = every[windows.ever_longer]
+        self._ever_longer_hours = [halves[0], *self.hours]
 
     def lasting(
         self, level: Array | float, sigmas: Array | float, baseline: Gaps | None, absolute: Array | bool
@@ -104,6 +117,8 @@ class Persistence:
         """
         gaps = self._pooled.gaps
         sure = absolute & (gaps.at_least(sigmas) > level)
+        if self.hours[-1] >= _NO_EXCUSE_HOURS and np.any(absolute):
+            sure[-1, 0] |= self._sampled.gaps[-1, 0].at_least(np.ravel(sigmas)[0]) > np.ravel(level)[0]
         if baseline is not None:
             sure |= (gaps.excess_over(baseline) > sigmas) & (gaps.debiased > level + gaps.sd)
         throughout = np.all([block.along(gaps) > level for block in self._blocks], axis=0)
@@ -123,8 +138,13 @@ class Persistence:
         return (enough & sure & (gaps.debiased > level)).any(0)
 
     def recovered(self, level: Array | float) -> Array:
-        """Whether ECE is surely back under `level`, over the newer half of the window or longer."""
+        """Whether ECE is surely back under `level`, by window (the newer half, then each stretch) and slice."""
         return recovered(self._ever_longer, level, self._min_labels)
+
+    def quoted_on_recovery(self, recovered: Array, index: int) -> Quoted:
+        """What a resolution of this slice quotes: the best of the windows that have recovered."""
+        window = lowest(self._ever_longer, recovered, index)
+        return Quoted(self._ever_longer[window, index], self._context.seen(self._ever_longer_hours[window]))
 
     @property
     def known(self) -> Array:

@@ -78,8 +78,7 @@ def traffic_missing(context: Context, rule: Rule) -> Iterator[Finding]:
         silence = silence._replace(longest_gap=max(silence.longest_gap, shipping.longest_gap))
     finding = _judge_silence(rule, silence, "requests")
     if _has_moved(requests, context.snapshot.timeline.requests.sum(0)):
-        finding.verdict = Verdict.CLEAR
-        finding.summary = "Its traffic has moved to another model version."
+        finding = Finding(Verdict.CLEAR, "Its traffic has moved to another model version.")
     yield finding
 
 

@@ -47,6 +47,8 @@ class Finding:
     labels: Any = None
     threshold: Any = None
     """Where it is not the rule's own."""
+    is_floor: bool | None = None
+    """Likewise."""
     segment: dict[str, str] = field(default_factory=dict)
     severity: Severity | None = None
     details: dict[str, Any] = field(default_factory=dict)
@@ -70,6 +72,8 @@ class Rule:
     """The fields that it also judges value by value. None is every configured one."""
     per_model: bool = True
     """False for a rule on the monitor itself, which runs once in a pass."""
+    is_floor: bool = False
+    """Whether it is values under the threshold that are bad."""
     refits: bool = False
     """Whether its firing starts a refit at once."""
     proposes: str | None = None
@@ -82,3 +86,11 @@ class Rule:
         """The threshold, for a rule that always has one."""
         assert self.threshold is not None
         return self.threshold
+
+    def is_past_limit(self, finding: Finding) -> bool:
+        """Whether the figure that a finding quotes is on the bad side of its threshold."""
+        threshold = self.threshold if finding.threshold is None else finding.threshold
+        if finding.value is None or threshold is None:
+            return False
+        is_floor = self.is_floor if finding.is_floor is None else finding.is_floor
+        return bool(finding.value < threshold if is_floor else finding.value > threshold)

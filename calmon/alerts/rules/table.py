@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import msgspec
 
-from calmon.alerts.rules import adoption, bounds, ece, ids, labelled, labelling, pipeline, repair, unlabelled
+from calmon.alerts.rules import adoption, bounds, ece, ids, labelled, labelling, pipeline, repair, skill, unlabelled
 from calmon.alerts.rules.rule import Rule
 from calmon.errors import CalmonError
 from calmon.schemas.config import CLASS_FIELD, Config
@@ -22,7 +22,8 @@ RULES = (
     Rule("ece_drift", ece.ece_drift, "ticket", 0.01, 48, sigmas=3.0, min_labels=40, refits=True),
     Rule("reliability_gap", labelled.reliability_gap, "ticket", 0.10, 48, proposes="class_temperature"),
     Rule("ood_calibration", ece.ood_calibration, "ticket", 0.05, 48, sigmas=3.0, min_labels=40, refits=True),
-    Rule("coverage_at_risk_drop", labelled.coverage_at_risk_drop, "ticket", 0.05, 48, min_labels=200),
+    Rule("accuracy_drop", skill.accuracy_drop, "ticket", 0.03, 48, sigmas=3.5, min_labels=40, is_floor=True),
+    Rule("coverage_at_risk_drop", skill.coverage_at_risk_drop, "ticket", 0.05, 48, min_labels=200, is_floor=True),
     Rule("calibration_shift", labelled.calibration_shift, "ticket", 0.02, 48, sigmas=4.2),
     Rule("confidence_shift", unlabelled.distribution_shift, "ticket", 0.05),
     Rule("margin_shift", unlabelled.distribution_shift, "ticket", 0.05),
@@ -31,7 +32,7 @@ RULES = (
     Rule("target_missed", bounds.target_missed, "ticket", sigmas=3.0),
     Rule("retrain_needed", repair.retrain_needed, "page"),
     Rule("refit_overdue", repair.refit_overdue, "page"),
-    Rule("calibrator_not_adopted", adoption.calibrator_not_adopted, "ticket", 0.9, 1),
+    Rule("calibrator_not_adopted", adoption.calibrator_not_adopted, "ticket", 0.9, 1, is_floor=True),
     Rule("baseline_missing", pipeline.baseline_missing, "ticket"),
     Rule("traffic_missing", pipeline.traffic_missing, "ticket", 3),
     Rule("labels_missing", pipeline.labels_missing, "ticket", 4, per_model=False),

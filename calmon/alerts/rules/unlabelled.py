@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calmon.alerts.context import Context
+from calmon.alerts.past import Figure
 from calmon.alerts.rules.reference import against_reference, interval_around
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.calibration.estimates import Z95
@@ -22,6 +23,11 @@ MIN_REQUESTS = 200
 _FIELDS = (CLASS_FIELD, STEP, MARGIN)
 # Besides the rule's own window, so that a sharp change is seen within the hour.
 _SHORT_SPANS = (1, 3, 8)
+_HISTOGRAM_OF_RULE: dict[str, Figure] = {
+    "confidence_shift": "confidence",
+    "margin_shift": "margin",
+    "class_mix_shift": "class_mix",
+}
 
 # This share of the limit must remain once the class mix is allowed for, since `class_mix_shift` covers the rest.
 _UNEXPLAINED_SHARE = 0.75
@@ -66,14 +72,17 @@ def coverage_shift(context: Context, rule: Rule, reference: Reference) -> Findin
     coverage = float(now.covered.sum()) / requests
     usual = reference.coverage
     shift = coverage - usual
-    own_sd = (_variance_of(coverage) / requests) ** 0.5
+    sampling_sd = (_variance_of(coverage) / requests) ** 0.5
+    # The past's inflation is of the past's variance, which the reference's stands for.
+    (inflation,) = context.inflation("coverage", rule.window_hours, rule.sigmas)
+    own_sd = (sampling_sd**2 + (inflation - 1) * _variance_of(usual) / requests) ** 0.5
 
     expected, expected_variance = _coverage_for_mix(cube, requests, reference)
     unexplained = (coverage - expected) * np.sign(shift)
     unexplained_sd = (own_sd**2 + expected_variance) ** 0.5
     beyond_mix = unexplained > max(_UNEXPLAINED_SHARE * rule.limit, rule.sigmas * unexplained_sd)
     breach = abs(shift) > rule.limit and beyond_mix
-    clear = abs(shift) < _COVERAGE_CLEARS_AT * rule.limit - own_sd
+    clear = abs(shift) < _COVERAGE_CLEARS_AT * rule.limit - sampling_sd
     summary = (
         f"Coverage is {coverage:.1%} over {rule.window_hours} hours, against {usual:.1%} in the reference, "
         "at the same threshold."
@@ -113,7 +122,7 @@ def distribution_shift(context: Context, rule: Rule, reference: Reference) -> Fi
     The rule's name chooses the histogram: `confidence_shift`, `margin_shift` or `class_mix_shift`.
     """
     assert context.model
-    measure = rule.name.removesuffix("_shift")
+    measure = _HISTOGRAM_OF_RULE[rule.name]
     spans = _spans(rule)
     cube = context.trailing(spans, _FIELDS, labelled=False, flat=True)
     counts, expected, expected_size, is_class = _histograms_of(measure, context, cube, reference)
@@ -122,28 +131,34 @@ def distribution_shift(context: Context, rule: Rule, reference: Reference) -> Fi
     if not enough[-1] or not expected.any():
         return Finding(Verdict.UNKNOWN)
     kl = np.nan_to_num(kl_divergence(counts, expected, known=is_class))
-    categories = int(((expected > 0) | (counts[-1] > 0)).sum())
+    is_used = (expected > 0) | (counts[-1] > 0)
+    categories = int(is_used.sum())
+    sizes = np.maximum(totals, 1)
 
-    def noise(sigmas: float) -> Array:
-        return np.array([kl_noise(categories, max(total, 1), expected_size, sigmas) for total in totals])
+    def usual_noise(i: int, sigmas: float) -> float:
+        inflation = context.inflation(measure, spans[i], rule.sigmas)
+        return kl_noise(categories, sizes[i], expected_size, sigmas, inflation[is_used[: len(inflation)]])
 
-    excess = np.where(enough, kl - noise(rule.sigmas), -np.inf)
+    # Sampling alone gives some KL, and much where there are many classes, so the figure is what is beyond that.
+    by_chance = np.array([kl_noise(categories, size, expected_size, 0) for size in sizes])
+    beyond_chance = np.maximum(kl - by_chance, 0)
+    excess = np.where(enough, kl - [usual_noise(i, rule.sigmas) for i in range(len(spans))], -np.inf)
     calm = _KL_CLEARS_AT * rule.limit
-    clear = (excess < calm).all() and kl[-1] - noise(_KL_CLEAR_SIGMAS)[-1] < calm
-    best = int(excess.argmax())
+    clear = (excess < calm).all() and kl[-1] - kl_noise(categories, sizes[-1], expected_size, _KL_CLEAR_SIGMAS) < calm
+    best = len(spans) - 1 if clear else int(excess.argmax())
     summary = (
         f"Over {context.seen(spans[best])} h, the {measure.replace('_', ' ')} histogram is at a KL of {kl[best]:.3f} "
-        "from the reference."
+        f"from the reference, of which sampling explains {min(by_chance[best], kl[best]):.3f}."
     )
     if measure == "class_mix":
         summary += " " + _biggest_move(context.model.classes, counts[best], expected)
     # The interval allows for the KL that chance alone gives, and for the spread around a real one.
     kl_sd = (2 * max(kl[best], 0) * (1 / totals[best] + 1 / expected_size)) ** 0.5
-    half_width = float(noise(Z95)[best] + Z95 * kl_sd)
+    half_width = usual_noise(best, Z95) + Z95 * kl_sd
     return Finding(
         verdict(excess[best] > rule.limit, clear),
         summary,
-        value=kl[best],
+        value=beyond_chance[best],
         interval=(max(kl[best] - half_width, 0), kl[best] + half_width),
         labels=cube.overall[best].labels.sum(),
         cites_reference=True,

@@ -1,18 +1,27 @@
-"""Recording a model version's baseline."""
+"""Recording what a model version is compared with: its baseline, or a level that a person has accepted."""
+
+from collections.abc import Sequence
 
 import msgspec
 
+from calmon.alerts.context import LOOKBACK_HOURS, Context
 from calmon.app.operations.operation import Time, operation
 from calmon.app.service import Service
 from calmon.data.catalog import Reference
 from calmon.data.cube import MARGIN, OVERALL, STEP, TRUTH
 from calmon.errors import CalmonError
+from calmon.jobs.registry import Change
+from calmon.reports.figures import risk_curve
 from calmon.schemas.artifact import Artifact
 from calmon.schemas.config import CLASS_FIELD
+from calmon.schemas.responses import AcceptedLevel
+from calmon.schemas.times import HOUR, iso
 
 # The rules compare later traffic with the baseline's accuracy and ECE, which fewer labels leave too uncertain.
 _FEWEST_LABELS = 100
 _DEFAULT_WINDOW_HOURS = 7 * 24
+# The window of `accuracy_drop`, so that what is accepted is what it reported.
+_ACCEPTED_HOURS = 48
 
 
 @operation("POST", "/local/baseline")
@@ -44,11 +53,51 @@ def baseline_from_window(
         if artifact:
             change.baseline(msgspec.structs.replace(artifact, model_version=name), Reference([], 0))
         active = change.model.active
-        cube = change.history.cube(name, fields, edges, change.model.served_by(active.calibrator_version))
-        if (labels := cube.overall.labels.sum()) < _FEWEST_LABELS:
-            raise CalmonError(
-                f"that range has {labels:.0f} labels under {active.calibrator_version}; "
-                f"a baseline needs {_FEWEST_LABELS}"
-            )
+        reference = _reference(change, active.calibrator_version, fields, edges)
         active = msgspec.structs.replace(active, evidence={"prior": {}})  # the window's own class mix takes over
-        return change.baseline(active, Reference(cube.pack(), float(cube.overall.requests.sum())))
+        return change.baseline(active, reference)
+
+
+@operation("POST", "/v1/accept")
+def accept(
+    service: Service, now: float, model_version: str | None = None, start: Time = None, end: Time = None
+) -> AcceptedLevel:
+    """Accept recent accuracy and coverage at risk as the model's level. By default, those of the last two days."""
+    name = service.model_name(model_version)
+    service.catalog.model(name)
+    edges = service.window(name, start, end, _ACCEPTED_HOURS, now)
+    context = Context(service.evaluator.snapshot(min(now, edges[1] * HOUR)), name)
+    if not (start or end):
+        edges = _last_labelled_hours(context)
+    assert context.serving
+    with service.registry.change(name, now) as change:
+        level = _reference(change, context.serving, [OVERALL, STEP], edges)
+        change.accept(level)
+    curve = risk_curve(level.cube)
+    step = curve.best_step(service.config.target_risk)
+    return AcceptedLevel(
+        model_version=name,
+        window_start=iso(edges[0] * HOUR),
+        window_end=iso(edges[1] * HOUR),
+        labels=round(float(level.overall.labels)),
+        accuracy=float(level.overall.accuracy),
+        coverage_at_risk=0.0 if step is None else float(curve.coverage[step]),
+    )
+
+
+def _last_labelled_hours(context: Context) -> tuple[int, int]:
+    """The last two days whose labels are in, or more days if they have too few."""
+    end = context.labelled_end
+    labels = context.labels_before(end, context.served)
+    lengths = range(_ACCEPTED_HOURS, LOOKBACK_HOURS, 24)
+    hours = next((hours for hours in lengths if labels[-hours:].sum() >= _FEWEST_LABELS), LOOKBACK_HOURS)
+    return end - hours, end
+
+
+def _reference(change: Change, version: str, fields: list[str], edges: Sequence[int]) -> Reference:
+    """The sums of one calibrator's traffic in a range of hours. Raises `CalmonError` if its labels are too few."""
+    cube = change.history.cube(change.model.name, fields, edges, change.model.served_by(version))
+    labels = cube.overall.labels.sum()
+    if labels < _FEWEST_LABELS:
+        raise CalmonError(f"that range has {labels:.0f} labels under {version}; it needs {_FEWEST_LABELS}")
+    return Reference(cube.pack(), float(cube.overall.requests.sum()))

@@ -1,0 +1,189 @@
+"""A model version's last weeks as hourly series, from which the usual variation of each figure is learned."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from calmon.calibration.cells import Cells, by_bin
+from calmon.calibration.estimates import SIDE_OF_CELL, VARIANCE_WITHIN_BIN
+from calmon.calibration.metrics import BINS
+from calmon.calibration.scores import Array, ratio
+from calmon.calibration.variation import DAY, WEEK, Series, Variation, shares_series
+from calmon.data.catalog import ModelVersion
+from calmon.data.cube import MARGIN, STEP, TRUTH, Cube
+from calmon.data.history import History
+from calmon.reports.figures import histograms
+from calmon.schemas.config import CLASS_FIELD
+from calmon.schemas.times import hour_of
+
+PAST_HOURS = 6 * WEEK
+"""Long enough for six of each weekday and a few storms, and short enough to follow the seasons."""
+RECENT_HOURS = 2 * DAY
+"""The newest hours are what rules judge, so they are no part of what is usual."""
+
+Figure = Literal["gaps", "accuracy", "true_rates", "coverage", "mean_confidence", "confidence", "margin", "class_mix"]
+"""`gaps` are those of the bins, then their sum, then their sum by side. The last three are histograms."""
+
+# A model that is in an incident for over this share of the time varies that much as a matter of course.
+_MOST_LEFT_OUT = 0.5
+
+
+class _Place(NamedTuple):
+    series: str
+    columns: slice
+
+
+_PLACES: dict[Figure, _Place] = {
+    "gaps": _Place("_outcomes", slice(0, BINS + 2)),
+    "accuracy": _Place("_outcomes", slice(BINS + 2, None)),
+    "true_rates": _Place("_true_rates", slice(None)),
+    "confidence": _Place("_confidence", slice(None)),
+    "coverage": _Place("_routing", slice(BINS, BINS + 1)),
+    "mean_confidence": _Place("_routing", slice(BINS + 1, None)),
+    "margin": _Place("_margin", slice(None)),
+    "class_mix": _Place("_class_mix", slice(None)),
+}
+LABELLED_FIGURES = ("gaps", "accuracy", "true_rates")
+
+
+class Past:
+    """The weeks before the hour `end`. Each series is read when it is first needed.
+
+    `incidents` are the ranges of hours in which a fault was confirmed.
+    """
+
+    def __init__(
+        self, history: History, name: str, model: ModelVersion | None, end: int, incidents: Sequence[tuple[int, int]]
+    ) -> None:
+        self._history = history
+        self._name = name
+        self._model = model
+        self._end = end
+        self._start = end - PAST_HOURS
+        self._incidents = incidents
+        self._variations: dict[tuple[str, int], Variation] = {}
+
+    def inflation(self, figure: Figure, hours: int, end: int, count: float, recent_hours: int = RECENT_HOURS) -> Array:
+        """As `Variation.inflation`, learned without the last `recent_hours`."""
+        columns = _PLACES[figure].columns
+        return self._variation(figure, recent_hours).inflation(hours, end, count)[columns]
+
+    def is_steady(self, figure: Figure, recent_hours: int = RECENT_HOURS) -> bool:
+        """As `Variation.is_steady`, learned without the last `recent_hours`."""
+        return self._variation(figure, recent_hours).is_steady
+
+    @property
+    def hours(self) -> int:
+        """For how long there has been traffic."""
+        return round(self._routing.days * DAY)
+
+    def _variation(self, figure: Figure, recent_hours: int) -> Variation:
+        key = (_PLACES[figure].series, recent_hours)
+        if key not in self._variations:
+            may_be_steady = figure not in LABELLED_FIGURES or self.is_steady("coverage", recent_hours)
+            self._variations[key] = Variation(getattr(self, key[0]), self._start, recent_hours, may_be_steady)
+        return self._variations[key]
+
+    @cached_property
+    def _overall(self) -> Cells:
+        return self._history.cube(self._name, [], range(self._start, self._end + 1)).overall
+
+    @cached_property
+    def _eras(self) -> Array:
+        """Each swap starts an era, since it moves the figures by design."""
+        hours = np.arange(self._start, self._end)
+        swaps = [hour_of(step.time) for step in self._model.state.activations[1:]] if self._model else []
+        eras = np.searchsorted(swaps, hours, "right")
+        in_incident = np.zeros(len(hours), bool)
+        for first, end in self._incidents:
+            in_incident |= (hours >= first) & (hours < end)
+        busy = self._overall.requests.any(-1)
+        if (in_incident & busy).sum() <= _MOST_LEFT_OUT * busy.sum():
+            # The hours after an incident are an era of their own, as it may have left a step behind.
+            eras = np.where(in_incident, -1, eras + np.cumsum(in_incident))
+        return eras
+
+    @cached_property
+    def _outcomes(self) -> Series:
+        """Labels are weighted back to traffic by the rates of the whole past, which an hour has too few to give."""
+        cells = self._overall
+        whole = cells.combined(np.ones(PAST_HOURS))
+        weights = whole.weights
+        accuracy = (whole.correct + 1) / (whole.labels + 2)
+        mean_gap = ratio(whole.label_confidence - whole.correct, whole.labels, 0)
+        mean_accuracy = ratio(weights @ whole.correct, weights @ whole.labels, 0)
+        gaps = (cells.label_confidence - cells.correct) * weights
+        spread = accuracy * (1 - accuracy)
+        gap_variances = cells.labels * weights**2 * (spread + mean_gap**2)
+        net_variances = gap_variances.sum(-1)
+        accuracy_variances = cells.labels @ (weights**2 * (spread + (accuracy - mean_accuracy) ** 2))
+        return Series(
+            np.column_stack([by_bin(gaps), gaps.sum(-1), gaps @ SIDE_OF_CELL, cells.correct @ weights]),
+            np.column_stack([by_bin(gap_variances), net_variances, net_variances, accuracy_variances]),
+            cells.labels @ weights,
+            cells.labels.sum(-1),
+            self._eras,
+        )
+
+    @cached_property
+    def _true_rates(self) -> Series:
+        assert self._model
+        surpluses = []
+        variances = []
+        for week in self._weeks([TRUTH]):
+            truth = week.field(TRUTH, self._model.classes)
+            surpluses.append((truth.labels - truth.label_confidence)[..., 0])
+            variances.append(truth.brier[..., 0].clip(0))
+        labels = self._overall.labels.sum(-1)
+        return Series(np.concatenate(surpluses), np.concatenate(variances), labels, labels, self._eras)
+
+    @cached_property
+    def _histograms(self) -> dict[str, Array]:
+        classes = self._model.classes if self._model else ()
+        weeks = [
+            histograms(week) | {"class_mix": week.field(CLASS_FIELD, classes).requests[..., 0]}
+            for week in self._weeks([CLASS_FIELD, STEP, MARGIN])
+        ]
+        return {name: np.concatenate([week[name] for week in weeks]) for name in weeks[0]}
+
+    @cached_property
+    def _confidence(self) -> Series:
+        return shares_series(self._histograms["confidence"], self._eras)
+
+    @cached_property
+    def _routing(self) -> Series:
+        """The bins' shares, coverage and the mean. They move together, so one test of steadiness serves all."""
+        cells = self._overall
+        requests = cells.requests.sum(-1)
+        histogram = shares_series(by_bin(cells.requests), self._eras)
+        covered = cells.covered.sum(-1)
+        coverage = ratio(covered.sum(), requests.sum(), 0)
+        shares = ratio(cells.requests.sum(0), requests.sum(), 0)
+        means = ratio(cells.confidence.sum(0), cells.requests.sum(0), 0)
+        confidence_variance = shares @ (means - shares @ means) ** 2 + VARIANCE_WITHIN_BIN
+        variances = np.outer(requests, [coverage * (1 - coverage), confidence_variance])
+        return Series(
+            np.column_stack([histogram.sums, covered, cells.confidence.sum(-1)]),
+            np.column_stack(
+                [histogram.variances, np.outer(requests, [coverage * (1 - coverage), confidence_variance])]
+            ),
+            requests,
+            requests,
+            self._eras,
+        )
+
+    @cached_property
+    def _margin(self) -> Series:
+        return shares_series(self._histograms["margin"], self._eras)
+
+    @cached_property
+    def _class_mix(self) -> Series:
+        return shares_series(self._histograms["class_mix"], self._eras)
+
+    def _weeks(self, fields: list[str]) -> Iterator[Cube]:
+        """Hourly sums a week at a time, which bounds the memory that many classes take."""
+        for first, end in pairwise(range(self._start, self._end + 1, WEEK)):
+            yield self._history.cube(self._name, fields, range(first, end + 1), flat=True)

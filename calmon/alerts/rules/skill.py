@@ -1,0 +1,123 @@
+"""Rules on what the model itself can do, which no calibrator gives back.
+
+They compare with the model's baseline whatever was swapped in since, until a person accepts a new level.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.alerts.rules.reference import interval_around
+from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
+from calmon.alerts.rules.window import window_of
+from calmon.calibration.estimates import Z95, Estimate
+from calmon.calibration.scores import Array
+from calmon.calibration.thresholds import Curve
+from calmon.data.cube import STEP
+from calmon.reports.figures import risk_curve
+
+# As in `ece_high`, each quarter of the window must be past the limit, so that one bad day is not two.
+_BLOCKS = 4
+# The first and last block each need this much evidence of their own, or luck would stand in for half of the window.
+_END_SIGMAS = 2
+# Accuracy has recovered once it is back by this share of the limit, so that it does not flap.
+_ACCURACY_REGAINED = 1 / 3
+# A drop in coverage clears once it has won back this share of the limit. It also clears once risk is within noise of
+# the target, if that noise is a small enough share of the target for this to mean something.
+_COVERAGE_REGAINED = 0.25
+_RISK_CLEAR_SIGMAS = 1
+_RISK_CLEAR_NOISE = 0.5
+
+
+def accuracy_drop(context: Context, rule: Rule) -> Iterator[Finding]:
+    """Accuracy has been under the accepted level by the limit, for the whole window and under any calibrator."""
+    if not context.model or not context.model.level.overall.known:
+        yield Finding(Verdict.UNKNOWN)
+        return
+    good = context.model.level.overall
+    end = context.labelled_until()
+    block_hours = _block_hours(context.labels_before(end), rule)
+    hours = _BLOCKS * block_hours
+    cells = context.snapshot.history.cube(context.name, [], range(end - hours, end + 1, block_hours)).overall
+    blocks = Estimate(cells)
+    now = Estimate(cells.combined(np.ones(_BLOCKS)))
+    if not now.known or (blocks.labels < rule.min_labels).any():
+        yield Finding(Verdict.UNKNOWN, labels=now.labels)
+        return
+    (inflation,) = context.labelled_past.inflation("accuracy", hours, end, float(now.labels)) if rule.sigmas else [1]
+    own_sd = float(now.accuracy_sd * inflation**0.5)
+    drop = float(good.accuracy - now.accuracy)
+    block_drops = good.accuracy - blocks.accuracy
+    ends_stand_out = (block_drops > min(rule.sigmas, _END_SIGMAS) * blocks.accuracy_sd)[[0, -1]].all()
+    is_sure = drop > rule.sigmas * np.hypot(own_sd, good.accuracy_sd)
+    yield Finding(
+        verdict(
+            breach=is_sure and ends_stand_out and (block_drops >= rule.limit).all(),
+            clear=drop < (1 - _ACCURACY_REGAINED) * rule.limit,
+        ),
+        f"Accuracy is {now.accuracy:.1%} over {hours} hours, against {good.accuracy:.1%} {_source(context)}.",
+        value=now.accuracy,
+        interval=interval_around(float(now.accuracy), own_sd),
+        labels=now.labels,
+        threshold=good.accuracy - rule.limit,
+    )
+
+
+def _block_hours(hourly_labels: Array, rule: Rule) -> int:
+    """A quarter of the rule's window, made longer until each quarter has labels enough or the lookback is full."""
+    step = max(round(rule.window_hours / _BLOCKS), 1)
+    newest_first = np.pad(hourly_labels[::-1], (0, LOOKBACK_HOURS))
+    for hours in range(step, LOOKBACK_HOURS // _BLOCKS + 1, step):
+        if newest_first[: _BLOCKS * hours].reshape(_BLOCKS, hours).sum(1).min() >= rule.min_labels:
+            return hours
+    return step
+
+
+def _source(context: Context) -> str:
+    assert context.model
+    return "at the accepted level" if context.model.state.accepted else "at baseline"
+
+
+def coverage_at_risk_drop(context: Context, rule: Rule) -> Iterator[Finding]:
+    """The coverage that the best threshold would give at the target risk is under the accepted level by the limit."""
+    cube, estimate, hours = window_of(context, rule, STEP)
+    target = context.snapshot.config.target_risk
+    good = risk_curve(context.model.level.cube) if context.model else None
+    good_step = good.best_step(target) if good else None
+    if not good or good_step is None or not estimate.known or estimate.labels < rule.min_labels:
+        yield Finding(Verdict.UNKNOWN, labels=estimate.labels)
+        return
+    now = risk_curve(cube)
+    coverage = _most_coverage(now, target)
+    good_coverage = float(good.coverage[good_step])
+    floor = good_coverage - rule.limit
+
+    # The test is on risk at equal coverage, where the noise is known; coverage at equal risk jumps about.
+    equal_step = int(np.abs(now.coverage - good_coverage).argmin())
+    risk = max(float(np.nan_to_num(now.risk[equal_step])), target)
+    own_variance = risk * (1 - risk) / max(now.labels[equal_step], 1)
+    good_variance = target * (1 - target) / max(good.labels[good_step], 1)
+    inflation = context.inflation("gaps", hours, rule.sigmas).max()
+    sd = (inflation * own_variance + good_variance) ** 0.5
+    evidence = (risk - target) / sd
+
+    breach = coverage <= floor and evidence > rule.sigmas
+    regained = coverage > floor + _COVERAGE_REGAINED * rule.limit
+    risk_is_on_target = evidence < _RISK_CLEAR_SIGMAS and sd < _RISK_CLEAR_NOISE * target
+    summary = (
+        f"At {target:.0%} risk, {coverage:.1%} of the last {hours} hours could be auto-routed, "
+        f"against {good_coverage:.1%} {_source(context)}."
+    )
+    yield Finding(
+        verdict(breach, clear=regained or risk_is_on_target),
+        summary,
+        value=coverage,
+        interval=(_most_coverage(now, target - Z95 * sd), _most_coverage(now, target + Z95 * sd)),
+        labels=estimate.labels,
+        threshold=floor,
+    )
+
+
+def _most_coverage(curve: Curve, risk: float) -> float:
+    return float(curve.coverage[np.nan_to_num(curve.risk, nan=1) <= risk].max(initial=0))
