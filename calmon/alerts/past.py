@@ -167,9 +167,7 @@ class Past:
         variances = np.outer(requests, [coverage * (1 - coverage), confidence_variance])
         return Series(
             np.column_stack([histogram.sums, covered, cells.confidence.sum(-1)]),
-            np.column_stack(
-                [histogram.variances, np.outer(requests, [coverage * (1 - coverage), confidence_variance])]
-            ),
+            np.column_stack([histogram.variances, variances]),
             requests,
             requests,
             self._eras,

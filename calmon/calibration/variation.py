@@ -120,8 +120,8 @@ class Variation:
     """The usual variation of a series' figures. `start` is the hour, since the epoch, of its first row.
 
     The last `recent_hours` are left out, as they may hold the change that is being judged. A young series has nothing
-    to spare, and is judged on all its short steps, of which a change moves only one or two. Labels are few, and show unsteadiness
-    late, so their series is not `may_be_steady` once the requests themselves have shown it.
+    to spare, and is judged on all its short steps, of which a change moves only one or two. Labels are few, and show
+    unsteadiness late, so their series is not `may_be_steady` once the requests themselves have shown it.
     """
 
     def __init__(self, series: Series, start: int, recent_hours: int, may_be_steady: bool = True) -> None:

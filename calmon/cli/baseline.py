@@ -1,4 +1,4 @@
-"""The command that records what good looks like."""
+"""The commands that record what good looks like."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -132,4 +132,24 @@ def _show_summary(summary: dict[str, Any], fitted: bool) -> None:
         say(f"One temperature is not enough: {summary['diagnosis']}. See `calmon compare`.")
 
 
-COMMANDS = [baseline]
+@click.command()
+@options.time_range
+@options.model_version
+@options.as_json
+@options.with_state
+def accept(client: "StateClient", as_json: bool, **parameters: Any) -> None:
+    """Accept a lower accuracy as the new level, which ends `accuracy_drop` and `coverage_at_risk_drop`.
+
+    The level is that of the last two days whose labels are in, or of a range. No other rule changes.
+    """
+    level = client.call("POST", "/v1/accept", **parameters)
+    if as_json:
+        print_json([level])
+        return
+    say(
+        f"{level['model_version']} is now held to an accuracy of {level['accuracy']:.1%} and a coverage at risk of "
+        f"{level['coverage_at_risk']:.1%}, from {level['labels']:,} labels."
+    )
+
+
+COMMANDS = [baseline, accept]

@@ -136,7 +136,9 @@ class Gate:
         # The alert may only be waiting for labels enough to resolve, so the held-out ones must bear it out.
         is_high = self.ece_high and before.at_least(_SURE_SIGMAS) > self.ece_limit
         fall = _ece(self.result.before) - _ece(self.result.after)
-        return bool(is_high and fall >= max(self.settings.min_ece_gain, _SURE_SIGMAS * before.sd) and self._gain >= 0)
+        return bool(
+            is_high and fall >= max(self.settings.min_ece_gain, _SURE_SIGMAS * float(before.sd)) and self._gain >= 0
+        )
 
     def _varying(self, assessed: Assessment) -> Gaps:
         return assessed.overall.gaps.inflated(np.full(BINS, self.noise.inflation), self.noise.inflation)

@@ -157,7 +157,7 @@ def _test_high(context: Context, rule: Rule, fields: list[str]) -> _HighEce:
     if baseline is not None:  # a class that was weak from the start has recovered once it is no worse than then
         back |= is_class & window.recovered(baseline.debiased + _WEAK_CLASS_ALLOWANCE * rule.limit) & ~breach
     pending = window.begun(rule.limit, sigmas, baseline)
-    return _HighEce(window, lasting, back, SliceTests(breach, back.any(0), window.known, pending))
+    return _HighEce(window, lasting, back, SliceTests(breach, np.asarray(back.any(0)), window.known, pending))
 
 
 def _baselines(context: Context, slices: Sequence[Slice], is_class: Array) -> Gaps | None:
