@@ -6,7 +6,8 @@ from calmon.alerts.rules.table import runbooks
 from calmon.dashboard.scope import Scope
 from calmon.data.cube import OUTSIDE
 from calmon.data.history import Unmatched
-from calmon.jobs.status import status_of
+from calmon.data.serving import no_sign_reason
+from calmon.jobs.status import adoption_of, status_of
 from calmon.reports.calibrators import calibrator_rows
 from calmon.reports.ranges import range_reports
 from calmon.schemas.figures import LabelSourceRecord
@@ -48,6 +49,9 @@ class RunbooksPage:
 def calibrators_view(scope: Scope) -> CalibratorsPage:
     """The model version's calibrators and latest refits, whatever the range."""
     calibrators = list(calibrator_rows(scope.model)) if scope.model else []
+    if scope.model and adoption_of(scope.monitor, scope.model, scope.now).unknown == "no_sign":
+        active = next(row for row in calibrators if row.calibrator_version == scope.model.active.calibrator_version)
+        active.reason += f" Adoption is unknown. {no_sign_reason(scope.model)}"
     runs = scope.monitor.runs.recent(scope.name, ROWS_SHOWN)
     return CalibratorsPage(calibrators[::-1], runs[::-1])
 

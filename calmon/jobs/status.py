@@ -1,18 +1,51 @@
 """Gathering the monitor's own state."""
 
+from typing import NamedTuple
+
 import msgspec
 
-from calmon.data.serving import recent_shares
+from calmon.data.catalog import ModelVersion
+from calmon.data.serving import awaits_sign, no_sign_reason, recent_shares
 from calmon.jobs.monitor import Monitor
 from calmon.schemas.records import STREAMS
-from calmon.schemas.status import LabelStatus, ReceiverStatus, Status, StreamStatus, VersionStatus
+from calmon.schemas.status import AdoptionUnknown, LabelStatus, ReceiverStatus, Status, StreamStatus, VersionStatus
 from calmon.schemas.times import HOUR, hour_of, iso
-from calmon.storage import intake, labels, outbox, quarantine, sums
+from calmon.storage import intake, labels, logged_calibrators, outbox, quarantine, sums
 from calmon.storage.session import Reader
 
 NO_RECEIVER = "No receiver is configured, so alerts reach no one. Add one under [receivers] in the config."
 # A wrong mapping can make thousands of versions, so only the busiest are listed, and all that have a baseline.
 _BUSIEST_VERSIONS = 100
+
+
+class Adoption(NamedTuple):
+    """The active calibrator's share of the last two hours' requests, or why that is unknown."""
+
+    share: float | None = None
+    unknown: AdoptionUnknown | None = None
+
+
+def adoption_of(monitor: Monitor, model: ModelVersion, now: float) -> Adoption:
+    """How far the active calibrator is served. With no sign of it, the share is unknown, and not 0 or 1."""
+    if _lacks_sign(monitor, model, now):
+        return Adoption(unknown="no_sign")
+    shares = recent_shares(model, monitor.history.timeline(hour_of(now) - 1, hour_of(now) + 1))
+    if not shares:
+        return Adoption(unknown="no_traffic")
+    return Adoption(shares.get(model.active.calibrator_version, 0.0))
+
+
+def _lacks_sign(monitor: Monitor, model: ModelVersion, now: float) -> bool:
+    """It goes by the newest two hours of traffic, however old, so that it also answers for ingested files."""
+    span = monitor.history.span(model.name, now) if awaits_sign(model) else None
+    if span is None:
+        return False
+    end = min(span[1], hour_of(now) + 1)
+    start = end - 2
+    # A backtest scores requests anew, which shows in its sums alone.
+    if recent_shares(model, monitor.history.timeline(start, end)).get(model.active.calibrator_version):
+        return False
+    return not logged_calibrators.any_named(monitor.database, model.name, start)
 
 
 def status_of(monitor: Monitor, now: float) -> Status:
@@ -24,8 +57,13 @@ def status_of(monitor: Monitor, now: float) -> Status:
     for name, backlog in outbox.backlogs(database).items():
         if name in receivers:
             receivers[name] = ReceiverStatus(backlog.messages, now - backlog.oldest_time)
+    versions = _versions(monitor, now)
+    warnings = [] if receivers else [NO_RECEIVER]
+    for row in versions:
+        if row.adoption_unknown == "no_sign" and not row.retired:
+            warnings.append(f"{row.model_version}: {no_sign_reason(monitor.catalog.model(row.model_version))}")
     return Status(
-        models=_versions(monitor, now),
+        models=versions,
         streams={stream: _stream(database, stream) for stream in STREAMS},
         labels=LabelStatus(
             matched=fates.matched,
@@ -39,7 +77,7 @@ def status_of(monitor: Monitor, now: float) -> Status:
         quarantine_dropped=fates.evicted,
         receivers=receivers,
         firing=sum(alert.state == "firing" for alert in monitor.alert_store.alerts.values()),
-        warnings=[] if receivers else [NO_RECEIVER],
+        warnings=warnings,
     )
 
 
@@ -51,13 +89,12 @@ def _stream(reader: Reader, stream: str) -> StreamStatus:
 def _versions(monitor: Monitor, now: float) -> list[VersionStatus]:
     catalog = monitor.catalog
     totals = sums.totals(monitor.database)
-    recent = monitor.history.timeline(hour_of(now) - 1, hour_of(now) + 1)
     rows = []
     for name in dict.fromkeys([*catalog.versions, *list(totals)[:_BUSIEST_VERSIONS]]):
         model = catalog.versions.get(name)
         run = monitor.runs.latest.get(name)
         request_count, label_count, newest_hour = totals.get(name, (0, 0, None))
-        shares = recent_shares(model, recent) if model else {}
+        adoption = adoption_of(monitor, model, now) if model else Adoption()
         rows.append(
             VersionStatus(
                 model_version=name,
@@ -66,7 +103,8 @@ def _versions(monitor: Monitor, now: float) -> list[VersionStatus]:
                 newest_hour=_time_of(newest_hour),
                 calibrator_version=model.active.calibrator_version if model else None,
                 temperature=model.active.temperature if model else None,
-                adopted=shares.get(model.active.calibrator_version, 0.0) if model and shares else None,
+                adopted=adoption.share,
+                adoption_unknown=adoption.unknown,
                 pinned=bool(model and model.state.pinned),
                 retired=name in catalog.retired,
                 last_refit=run.time if run else None,

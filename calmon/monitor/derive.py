@@ -25,6 +25,7 @@ from calmon.data.columns import (
     segment_columns,
     whole,
 )
+from calmon.data.serving import confirmed_turns, presumed_calibrators
 from calmon.monitor.classes import REST, aligned, canonical, class_of
 from calmon.schemas.artifact import Artifact, Policy
 
@@ -48,17 +49,21 @@ def derived(rows: pa.Table, catalog: Catalog, policy: Policy) -> Iterator[Group]
 
 
 def _with_calibrators(rows: pa.Table, catalog: Catalog) -> pa.Table:
-    """A record with only raw scores is taken to be served by the calibrator that was active at its time."""
-    if not rows["calibrator"].null_count or not rows["confidence"].null_count:
+    """A record that logs no calibrator is taken to be served by the last one known to be in service at its time."""
+    if not rows["calibrator"].null_count:
         return rows
-    blank = ~present(rows["calibrator"]) & ~present(rows["confidence"])
+    any_swap = any(turn.is_swap for model in catalog.versions.values() for turn in confirmed_turns(model))
+    if not any_swap and not rows["confidence"].null_count:
+        return rows
+    unnamed = ~present(rows["calibrator"])
     models = categories(rows["model_version"])
     codes, names = categories(rows["calibrator"])
     for code, name in enumerate(models.names):
         if model := catalog.versions.get(name):
-            mine = blank & (models.codes == code)
-            codes[mine] = len(names) + model.activation_at(numbers(rows["time"])[mine])
-            names = [*names, *(step.version for step in model.state.activations)]
+            mine = unnamed & (models.codes == code)
+            presumed = presumed_calibrators(model, numbers(rows["time"])[mine], present(rows["confidence"])[mine])
+            codes[mine] = len(names) + presumed.codes
+            names = [*names, *presumed.names]
     return replaced(rows, calibrator=_distinct_names(Categories(codes, names)))
 
 

@@ -1,12 +1,20 @@
 """The monitor's own state, as `calmon status` and `GET /v1/status` give it."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from calmon.schemas.records import Counts
 
+AdoptionUnknown = Literal["no_sign", "no_traffic"]
+"""Nothing shows whether the last swap is served; or the last two hours have no request."""
+
 
 class VersionStatus(Struct):
-    """One model version. `adopted` is the share of the last two hours' requests that log the active calibrator."""
+    """One model version. `adopted` is the share of the last two hours' requests that use the active calibrator.
+
+    Where that is null, and there is a baseline, `adoption_unknown` says why.
+    """
 
     model_version: str
     requests: int
@@ -15,6 +23,7 @@ class VersionStatus(Struct):
     calibrator_version: str | None
     temperature: float | None
     adopted: float | None
+    adoption_unknown: AdoptionUnknown | None
     pinned: bool
     retired: bool
     last_refit: str | None

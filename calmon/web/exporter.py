@@ -115,6 +115,8 @@ class _Exporter(Collector):
             yield "calmon_outbox_oldest_seconds", (name,), outbox.oldest_seconds
         for row in status.models:
             yield "calmon_calibrator_adopted_ratio", (row.model_version,), row.adopted
+            if row.adoption_unknown:
+                yield "calmon_calibrator_adoption_unknown", (row.model_version, row.adoption_unknown), 1
 
     def _cached_model_points(self, now: float) -> list[Point]:
         service = self._daemon.service

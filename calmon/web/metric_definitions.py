@@ -36,7 +36,10 @@ METRICS = {
     "calmon_temperature": Definition(_MODEL, "The active calibrator's global temperature."),
     "calmon_calibrator_info": Definition((*_MODEL, "calibrator_version", "method"), "The active calibrator."),
     "calmon_calibrator_adopted_ratio": Definition(
-        _MODEL, "Share of the last two hours' requests that log the active calibrator."
+        _MODEL, "Share of the last two hours' requests that use the active calibrator. Absent while unknown."
+    ),
+    "calmon_calibrator_adoption_unknown": Definition(
+        (*_MODEL, "reason"), "1 while that share is unknown, for the reason `no_sign` or `no_traffic`."
     ),
     "calmon_alerts": Definition((*_MODEL, "rule", "severity", "state"), "Alerts by state."),
     "calmon_last_refit_timestamp_seconds": Definition(_MODEL, "When the refit job last ran."),

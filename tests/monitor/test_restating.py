@@ -65,12 +65,12 @@ def test_a_score_on_a_bin_edge_or_a_threshold_stays_there(rig):
 
 
 def test_a_swap_restates_the_requests_that_are_dated_after_it(rig):
-    """They log only scores, so they count as served by what is active at their time."""
+    """They log only scores, so they count as the old calibrator's until there is a sign of the new one."""
     monitor = rig().baseline()
     monitor.add("inference", [scored(hour, timestamp=START + hour * HOUR, logits=[2, 0, 0]) for hour in (1, 3)])
     monitor.add("feedback", [label(3, "a")])
     monitor.promote(temperature=4, now=START + 2 * HOUR)
     monitor.add("feedback", [label(3, "b")])
     before, after = monitor.hourly()
-    assert (before["avg_top_confidence"], after["avg_top_confidence"]) == pytest.approx((0.787, 0.452), abs=1e-3)
-    assert (after["labels"], after["ece_labelled"]) == (1, pytest.approx(0.452, abs=1e-3))
+    assert (before["avg_top_confidence"], after["avg_top_confidence"]) == pytest.approx((0.787, 0.787), abs=1e-3)
+    assert (after["labels"], after["ece_labelled"]) == (1, pytest.approx(0.787, abs=1e-3))

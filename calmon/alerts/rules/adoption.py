@@ -4,14 +4,18 @@ from collections.abc import Iterator
 
 from calmon.alerts.context import LOOKBACK_HOURS, Context
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
+from calmon.data.catalog import CalibratorFilter
+from calmon.data.columns import ABSENT
+from calmon.data.serving import awaits_sign, no_sign_reason
 from calmon.schemas.times import HOUR, hour_after
 
 # A share of fewer requests than this is too small a matter for a ticket.
 _FEWEST_RECORDS = 20
+_NAMED = CalibratorFilter((ABSENT,), others=True)
 
 
 def calibrator_not_adopted(context: Context, rule: Rule) -> Iterator[Finding]:
-    """Too few requests log the calibrator that was swapped in. It is pending until the window has passed."""
+    """A swap serves too few requests, or there is no sign that it serves any. It is pending for its window."""
     model = context.model
     if not model or len(model.state.activations) == 1:
         yield Finding(Verdict.CLEAR)
@@ -24,12 +28,15 @@ def calibrator_not_adopted(context: Context, rule: Rule) -> Iterator[Finding]:
     if requests < _FEWEST_RECORDS:
         yield Finding(Verdict.UNKNOWN)
         return
+    due = context.snapshot.now - swap.time >= rule.window_hours * HOUR
+    if awaits_sign(model) and not context.traffic(_NAMED).requests[recent].any():
+        yield Finding(Verdict.BREACH if due else Verdict.PENDING, f"Adoption is unknown. {no_sign_reason(model)}")
+        return
     share = context.traffic(model.served_by(swap.version)).requests[recent].sum() / requests
     lagging = share < rule.limit
-    due = context.snapshot.now - swap.time >= rule.window_hours * HOUR
     halfway_to_all = (1 + rule.limit) / 2
     yield Finding(
         verdict(breach=lagging and due, clear=share >= halfway_to_all, pending=lagging),
-        f"{share:.0%} of recent requests log the active calibrator, {swap.version}.",
+        f"{share:.0%} of recent requests are known to use the active calibrator, {swap.version}.",
         value=share,
     )
