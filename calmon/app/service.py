@@ -30,6 +30,8 @@ class Service(Monitor):
         self.config_path = config_path
         self._read_only = read_only
         pipeline = Pipeline(Database(folder.database, config.server.memory_mb, read_only), config.server.quarantine_mb)
+        if not config_path:
+            config = pipeline.settings.with_terms(config)
         super().__init__(pipeline, pipeline.history, config, None if read_only else folder.path)
         self.inbox = Inbox(pipeline)
         if config_path and not read_only:
@@ -78,6 +80,22 @@ class Service(Monitor):
         if first >= last:
             raise NotFoundError(f"{name} has no requests in that range")
         return first, last
+
+    def mature_window(
+        self, name: str, start: str | None, end: str | None, default_hours: int, now: float
+    ) -> tuple[int, int]:
+        """As `window`, but it ends before any hours whose labels are known to lean one way so far."""
+        maturity = self.maturity(name, now)
+        until = maturity.published_until(now)
+        first, last = self.window(name, start, end, default_hours, now)
+        if until is None or last <= until:
+            return first, last
+        if not start:
+            oldest, _ = self.history.span(name, now) or (first, last)
+            first = max(until - default_hours, oldest)
+        if first >= until:
+            raise CalmonError(f"{name} has no mature labels in that range. {maturity.explanation}")
+        return first, until
 
     def close(self) -> None:
         """Close the database."""

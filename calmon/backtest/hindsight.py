@@ -1,5 +1,6 @@
 """A replay's labelled requests as they were known at its end, a week at a time, weighted back to traffic."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,12 +11,15 @@ from calmon.calibration.cells import CELLS
 from calmon.calibration.sample import Sample
 from calmon.calibration.scores import Array, ratio
 from calmon.data.catalog import Group
-from calmon.data.columns import categories, numbers, segment_columns, stacked
-from calmon.monitor.aggregate import Aggregator, cells_of, counted
+from calmon.data.columns import categories, numbers, replaced, segment_columns, stacked
+from calmon.monitor.aggregate import Aggregator, cells_of
 from calmon.monitor.classes import class_of
+from calmon.monitor.counted_rows import labelled_groups, without_uncounted
 from calmon.monitor.derive import derived
 from calmon.monitor.labelled import MOST_LOGITS
+from calmon.monitor.outcomes import states_silence
 from calmon.monitor.scoring import raw_logits
+from calmon.schemas.times import HOUR_MS
 from calmon.storage import label_events, traffic_samples
 from calmon.storage.session import Reader
 
@@ -59,14 +63,19 @@ def _week(reader: Reader, logged: Aggregator, name: str, start: int, end: int, n
     most = max(_MOST_WEEKLY_LOGITS // len(model.classes), _FEWEST_WEEKLY_ROWS)
     requests, labels = traffic_samples.sizes(reader, name, start, end)
     traffic = _traffic(reader, logged, name, (start, end), requests // most + 1)
-    rows = label_events.labelled(reader, name, start, end, labels // most + 1, now)
-    rows = rows.filter(counted(categories(rows["source"]), logged.settings))
+    silent = states_silence(logged.settings, name, model)
+    one_in = (requests if silent else labels) // most + 1
+    rows = label_events.labelled(reader, name, start, end, one_in, silent, now)
+    rows = without_uncounted(rows, logged.settings, silent)
+    if silent:  # no request's outcome is known before the horizon, by which silence speaks
+        horizon_hours = math.ceil(24 * (logged.settings.label_terms(name).horizon_days or 0))
+        rows = replaced(rows, arrives=numbers(rows["time"]) // HOUR_MS + horizon_hours)
 
     kept = [rows.slice(0, 0).drop_columns("logits")]
     logits = [np.empty((0, len(model.classes)), np.float32)]
     strata = [np.empty(0, np.intp)]
     rebuilt = False
-    for group in _groups(rows, logged):
+    for group in labelled_groups(rows, logged):
         usable, group_logits = raw_logits(group.rows, model, class_of(categories(group.rows["label"]), model.classes))
         kept.append(group.rows.drop_columns("logits").filter(usable))
         logits.append(group_logits)

@@ -13,10 +13,12 @@ from calmon.calibration.scores import Array
 from calmon.data.catalog import CalibratorFilter
 from calmon.data.columns import LabelOutcome, numbers, replaced
 from calmon.data.cube import Cube
-from calmon.data.history import ALL_TRAFFIC, Arrivals, Gap, IdReuse, Timeline, Unmatched
+from calmon.data.history import ALL_TRAFFIC, Arrivals, Gap, IdReuse, LateLabels, Timeline, Unmatched
 from calmon.data.span import span_of
 from calmon.monitor.batching import hour_ranges
+from calmon.monitor.outcomes import counted
 from calmon.monitor.pipeline import Pipeline
+from calmon.schemas.config import AggregateSettings
 from calmon.schemas.times import HOUR_MS, hour_of
 from calmon.storage import label_events, requests, sums
 
@@ -33,13 +35,22 @@ class Replay:
     """A `History` over a scratch database's records. `hours` moves its clock."""
 
     def __init__(self, pipeline: Pipeline, retention_days: int) -> None:
+        self._retention_hours = 24 * retention_days
         self._kept_hours = 24 * (_LOOKBACK_DAYS + retention_days)
         self._pipeline = pipeline
         self._database = pipeline.database
         self._now = 0
         self._sums = ArrivingSums()
-        with self._database.write() as transaction:
-            label_events.create(transaction)
+        self._first = 0
+        self._keeps_sums = False
+        self._unstored: tuple[pa.Table, Array] | None = None
+        """The sums that were last loaded, with their hours of arrival, until the database has them."""
+        self._sizes = dict(requests.hour_sizes(self._database))
+        self._create_label_events()
+        pipeline.settings_listeners.append(self._restate)
+        late = label_events.late_by_hour(self._database, self._retention_hours)
+        self._late = Counter({hour: count for hour, count, _ in late})
+        self._late_days = {hour: days for hour, _, days in late}
         self._requests: defaultdict[str | None, Counter[int]] = defaultdict(Counter)
         """By model version, or None for all, and then by ascending hour."""
         for name, hour, count in requests.by_hour(self._database):
@@ -62,18 +73,18 @@ class Replay:
 
         With `keep_sums`, the database's sums become those of the replay.
         """
-        sizes = dict(requests.hour_sizes(self._database))
-        for start, stop in hour_ranges([(hour, sizes.get(hour, 0) + 1) for hour in range(first, end)], _VALUES_AT_ONCE):
+        self._first = first
+        self._keeps_sums = keep_sums
+        for start, stop in self._pieces(first, end):
             while start < stop:
                 swaps = self._swaps()
-                loaded, arrivals = self._load(0 if start == first else start, start, stop)
-                while start < stop and swaps == self._swaps():
+                self._load(start, stop)
+                # A swap or a restatement makes the rest of what was loaded stale.
+                while start < stop and swaps == self._swaps() and self._unstored:
                     start += 1
                     self._now = start
                     yield start
-                if keep_sums:
-                    with self._database.write() as transaction:
-                        sums.add(transaction, loaded.filter(arrivals < start))
+                self._store_arrived()
 
     def cube(
         self,
@@ -108,7 +119,17 @@ class Replay:
         """As `History.unmatched`, in whole hours."""
         labels = self._since(self._labels[None], since)
         waiting = self._since(self._labels[LabelOutcome.WAITING], since)
-        return self._examples._replace(labels=labels, unmatched=waiting)
+        return self._examples._replace(labels=labels, unmatched=waiting, too_late=self._since(self._late, since))
+
+    def late_labels(self, since: float) -> LateLabels:
+        """As `History.late_labels`, in whole hours. Nothing is purged here, so the count is exact."""
+        late = self._since(self._late, since)
+        days = max((self._late_days.get(hour, 0) for hour in range(hour_of(since), self._now)), default=0)
+        return LateLabels(self._since(self._labels[None], since), late, late, days)
+
+    def aggregate_settings(self) -> AggregateSettings:
+        """As `History.aggregate_settings`."""
+        return self._pipeline.settings
 
     def id_reuse(self, since: float) -> IdReuse:
         """As `History.id_reuse`, in whole hours."""
@@ -116,9 +137,10 @@ class Replay:
         counts = [self._sampled_ids, self._reused_ids, *(self._labels[outcome] for outcome in outcomes)]
         return IdReuse(*(self._since(by_hour, since) for by_hour in counts))
 
-    def labelled(self, model: str, start: int, end: int, one_in: int = 1) -> pa.Table:
-        """As `History.labelled`."""
-        rows = label_events.labelled(self._database, model, start, end, one_in, self._now)
+    def labelled(self, model: str, start: int, end: int, one_in: int = 1, silent: bool = False) -> pa.Table:
+        """As `History.labelled`. Requests that would have been purged by now are left out."""
+        start = max(start, self._now - self._retention_hours)
+        rows = label_events.labelled(self._database, model, start, end, one_in, silent, self._now)
         return rescored(rows, self._pipeline.catalog)
 
     def _by_hour(self, counts: Counter[int], start: int, end: int) -> Array:
@@ -132,8 +154,36 @@ class Replay:
     def _swaps(self) -> list[int]:
         return [len(model.state.activations) for model in self._pipeline.catalog.versions.values()]
 
-    def _load(self, since: int, start: int, stop: int) -> tuple[pa.Table, Array]:
-        """Add up what arrives from `since` to `stop`, with nothing arriving before `start`."""
+    def _pieces(self, first: int, end: int) -> Iterator[tuple[int, int]]:
+        return hour_ranges([(hour, self._sizes.get(hour, 0) + 1) for hour in range(first, end)], _VALUES_AT_ONCE)
+
+    def _create_label_events(self) -> None:
+        sources = label_events.sources(self._database)
+        uncounted = sources.filter(~counted(sources, self._pipeline.settings))
+        with self._database.write() as transaction:
+            label_events.create(transaction, uncounted, self._retention_hours)
+
+    def _restate(self) -> None:
+        """Add up the past again, after a source was set aside or cleared."""
+        self._create_label_events()
+        self._sums = ArrivingSums()
+        with self._database.write() as transaction:
+            sums.clear(transaction, None, 0)
+        first = self._first if self._keeps_sums else max(self._first, self._now - self._kept_hours)
+        for start, stop in self._pieces(first, self._now):
+            self._load(start, stop)
+            self._store_arrived()
+
+    def _store_arrived(self) -> None:
+        if self._keeps_sums and self._unstored:
+            loaded, arrivals = self._unstored
+            with self._database.write() as transaction:
+                sums.add(transaction, loaded.filter(arrivals < self._now))
+        self._unstored = None
+
+    def _load(self, start: int, stop: int) -> None:
+        """Add up what arrives in a range of hours. Strays from before the first hour arrive in that one."""
+        since = 0 if start == self._first else start
         aggregator = self._pipeline.aggregator
 
         def packed_hours(rows: pa.Table, arrivals: Array) -> Array:
@@ -153,4 +203,4 @@ class Replay:
         loaded = replaced(loaded, hour=hours)
         self._sums.keep(start - self._kept_hours, start)
         self._sums.extend(loaded, arrivals)
-        return loaded, arrivals
+        self._unstored = (loaded, arrivals)

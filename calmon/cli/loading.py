@@ -37,11 +37,12 @@ def ingest(client: "StateClient", inference: Sequence[str], feedback: Sequence[s
     with client.opened(create=True) as connection:
         reader.read(client.parsing_context(), connection.store)
         labels = client.call("GET", "/local/unmatched", received_since=started)
+        set_aside = client.call("POST", "/local/screen")
     rows: list[dict[str, Any]] = [
         {
             "stream": stream,
             **{name: getattr(count, name) for name in COUNT_COLUMNS},
-            "unmatched": labels["unmatched"] if stream == "feedback" else None,
+            "unmatched": labels["unmatched"] + labels["too_late"] if stream == "feedback" else None,
         }
         for stream, count in reader.counts.items()
     ]
@@ -53,6 +54,13 @@ def ingest(client: "StateClient", inference: Sequence[str], feedback: Sequence[s
             f"and request ids like {labels['request_ids']}.",
             to_stderr=True,
         )
+    if labels["too_late"]:
+        say(
+            f"About {labels['too_late']:,} labels came after their requests were purged. Raise `retention_days`.",
+            to_stderr=True,
+        )
+    for description in set_aside:
+        say(f"{description} List it under `exclude_sources` or `trust_sources` in [labels].", to_stderr=True)
     _explain_reuse(labels["reuse"])
     reader.raise_if_failed()
 

@@ -207,7 +207,7 @@ class Daemon:
         from calmon.daemon.hourly_topic import publish_hours
 
         if not self._has_backlog():
-            publish_hours(self.service.pipeline, self.service.config.kafka, self.clock())
+            publish_hours(self.service, self.service.config.kafka, self.clock())
 
     def _start_senders(self) -> None:
         service = self.service

@@ -64,7 +64,13 @@ def health_view(scope: Scope) -> HealthPage:
     if scope.hours > 0:
         pipeline = monitor.pipeline
         reports = range_reports(
-            pipeline.history, pipeline.catalog, pipeline.settings, scope.name, scope.start, scope.end
+            pipeline.history,
+            pipeline.catalog,
+            pipeline.settings,
+            lambda _: scope.published_until,
+            scope.name,
+            scope.start,
+            scope.end,
         )
         sources = [source for report in reports for source in report.label_sources()]
     ids = None

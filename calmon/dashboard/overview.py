@@ -95,7 +95,9 @@ def _trends(scope: Scope) -> Trends:
     step = _hours_per_point(scope.hours, periods.labels.sum())
     edges = sorted(range(scope.end, scope.start - step, -step))  # counted from the end, so the newest point is whole
     if scope.segment == WHOLE:
-        columns = series(scope.monitor.pipeline.history, scope.monitor.catalog, scope.name, edges)
+        columns = series(
+            scope.monitor.pipeline.history, scope.monitor.catalog, scope.name, edges, scope.published_until
+        )
     else:
         columns = figures(scope.cells(edges))
     midpoints = [iso((edge + step / 2) * HOUR) for edge in edges[:-1]]

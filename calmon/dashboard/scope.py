@@ -3,17 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 from calmon.calibration.cells import Cells
 from calmon.data.catalog import CalibratorFilter, ModelVersion
-from calmon.data.cube import WHOLE, Slice
+from calmon.data.cube import WHOLE, Cube, Slice
 from calmon.data.history import ALL_TRAFFIC
+from calmon.data.maturity import Maturity
 from calmon.data.serving import serving_calibrator
 from calmon.errors import CalmonError, NotFoundError
 from calmon.jobs.monitor import Monitor
+from calmon.reports.mature import mature_cube
 from calmon.schemas.alerts import Alert
 from calmon.schemas.times import HOUR, hour_after, hours_between
 
@@ -101,10 +103,26 @@ class Scope:
         limits = (rule.limit for rule in self.monitor.evaluator.rules if rule.name == "ece_high")
         return next(limits, _DEFAULT_ECE_LIMIT)
 
+    @cached_property
+    def maturity(self) -> Maturity:
+        """Which of the model version's hours have labels that can be judged."""
+        return self.monitor.maturity(self.name, self.now)
+
+    @property
+    def published_until(self) -> int | None:
+        """The first hour whose labels no view estimates from."""
+        return self.maturity.published_until(self.now)
+
+    def cube(self, fields: Sequence[str], served: CalibratorFilter = ALL_TRAFFIC) -> Cube:
+        """The range's sums, with the labels of its mature hours."""
+        read = partial(self.monitor.history.cube, self.name, fields, served=served)
+        return mature_cube(read, [self.start, self.end], self.published_until)
+
     def cells(self, edges: Sequence[int], served: CalibratorFilter = ALL_TRAFFIC) -> Cells:
-        """The segment's cells for each period."""
+        """The segment's cells for each period, with the labels of mature hours."""
         field, value = self.segment
-        return self.monitor.history.cube(self.name, [field], edges, served, only=value).pick([self.segment])[:, 0]
+        read = partial(self.monitor.history.cube, self.name, [field], served=served, only=value)
+        return mature_cube(read, edges, self.published_until).pick([self.segment])[:, 0]
 
     def concerns(self, alert: Alert) -> bool:
         """Whether an alert belongs in this segment's view. Those of the whole model belong in every one."""

@@ -61,7 +61,7 @@ class SegmentsPage:
 def segments_view(scope: Scope) -> SegmentsPage:
     """Rank the slices: the firing ones, then the miscalibrated, then the rest; each by harm and then by traffic."""
     fields = [*scope.monitor.config.slicings, CLASS_FIELD]
-    cube = scope.monitor.history.cube(scope.name, fields, [scope.start, scope.end])
+    cube = scope.cube(fields)
     estimate = Estimate(cube.cells[0])
     enough = estimate.known & (estimate.labels >= _MIN_LABELS)
     states = _states(scope, cube.slices, estimate, enough)

@@ -53,7 +53,7 @@ def thresholds_view(scope: Scope) -> ThresholdsPage:
     """The choice of thresholds under the serving calibrator. It is always of the whole model."""
     version, served = scope.serving
     config = scope.monitor.config
-    cube = scope.monitor.history.cube(scope.name, [STEP], [scope.start, scope.end], served)
+    cube = scope.cube([STEP], served)
     if not Estimate(cube.overall[0]).known:
         return ThresholdsPage(version, config.costs, None)
     policy = scope.model.artifacts[version].policy if scope.model and version else config.policy

@@ -8,6 +8,7 @@ import pyarrow as pa
 from calmon.calibration.scores import Array
 from calmon.data.catalog import CalibratorFilter
 from calmon.data.cube import Cube
+from calmon.schemas.config import AggregateSettings
 
 ALL_TRAFFIC = CalibratorFilter()
 
@@ -35,6 +36,20 @@ class Unmatched(NamedTuple):
     unmatched: int
     label_ids: list[str]
     request_ids: list[str]
+    too_late: int = 0
+    """About how many more have no request because it was purged."""
+
+
+class LateLabels(NamedTuple):
+    """How many of some labels came after their requests were purged."""
+
+    labels: int
+    too_late: float
+    """An estimate, since only a sample of the purged ids is kept."""
+    seen: int
+    """How many late labels that estimate rests on."""
+    longest_days: float
+    """The delay that all but a few of those are within."""
 
 
 class IdReuse(NamedTuple):
@@ -86,8 +101,14 @@ class History(Protocol):
     def unmatched(self, since: float, before: float) -> Unmatched:
         """Of the labels received after `since` and dated before `before`."""
 
+    def late_labels(self, since: float) -> LateLabels:
+        """Of the labels received after `since`."""
+
+    def aggregate_settings(self) -> AggregateSettings:
+        """The settings that the sums were made under, with the sources that were found to select on the outcome."""
+
     def id_reuse(self, since: float) -> IdReuse:
         """Of the records received after `since`."""
 
-    def labelled(self, model: str, start: int, end: int, one_in: int = 1) -> pa.Table:
-        """Requests joined to their labels, thinned by request to about one in `one_in`."""
+    def labelled(self, model: str, start: int, end: int, one_in: int = 1, silent: bool = False) -> pa.Table:
+        """Requests joined to their labels, thinned to about one in `one_in`. With `silent`, those with none too."""

@@ -1,12 +1,14 @@
-"""The order of the closed loop: probation, then the rules, then the refits that they ask for."""
+"""The order of the closed loop: the sources of labels, probation, then the rules, then the refits that they ask for."""
 
 from collections.abc import Callable
 
 from calmon.alerts.context import Context, Snapshot
+from calmon.alerts.engine import judged_models
 from calmon.alerts.evaluator import Evaluator
 from calmon.jobs.probation import Probation
 from calmon.jobs.refitter import Refitter
 from calmon.jobs.registry import Registry
+from calmon.jobs.screening import SourceScreen
 from calmon.monitor.aggregate import Aggregator
 
 
@@ -14,11 +16,17 @@ class Loop:
     """Takes the loop's steps. The daemon, the backtest and the demo all drive this, and hand it `now`."""
 
     def __init__(
-        self, evaluator: Evaluator, refitter: Refitter, registry: Registry, aggregator: Callable[[], Aggregator]
+        self,
+        evaluator: Evaluator,
+        refitter: Refitter,
+        registry: Registry,
+        screen: SourceScreen,
+        aggregator: Callable[[], Aggregator],
     ) -> None:
         self._evaluator = evaluator
         self._refitter = refitter
         self._registry = registry
+        self._screen = screen
         self._aggregator = aggregator
         self._probation = Probation()
         self._evaluated: Snapshot | None = None
@@ -31,10 +39,11 @@ class Loop:
         self.refit_due(now)
 
     def evaluate(self, now: float) -> None:
-        """Roll back any calibrator that failed its probation, then run the rules."""
+        """Set biased sources aside, roll back any calibrator that failed its probation, then run the rules."""
         with self._evaluator.lock:
             snapshot = self._evaluator.snapshot(now)
             try:
+                snapshot = self._screened(snapshot)
                 self._end_probations(snapshot)
             finally:
                 try:
@@ -47,6 +56,12 @@ class Loop:
         """Run the refits that are due, once the rules have run, and then the rules on what they changed."""
         if self._evaluated and self._refitter.refit_due(self._evaluated, now):
             self.evaluate(now)
+
+    def _screened(self, snapshot: Snapshot) -> Snapshot:
+        """Screen the sources of labels. If that restates the sums, what the snapshot has read is stale."""
+        days = snapshot.config.retention_days
+        restated = [self._screen.run(name, days, snapshot.now) for name in judged_models(snapshot)]
+        return self._evaluator.snapshot(snapshot.now) if any(restated) else snapshot
 
     def _end_probations(self, snapshot: Snapshot) -> None:
         for name, judged in snapshot.catalog.versions.items():

@@ -1,18 +1,24 @@
 """Putting the loop's parts together, each handed what it needs."""
 
+from functools import cache
 from pathlib import Path
 
 from calmon.alerts.evaluator import Evaluator
 from calmon.alerts.store import AlertStore
 from calmon.data.catalog import Catalog
 from calmon.data.history import History
+from calmon.data.maturity import Maturity, maturity
 from calmon.jobs.loop import Loop
 from calmon.jobs.refitter import Refitter
 from calmon.jobs.registry import Registry
 from calmon.jobs.runs import RunLog
+from calmon.jobs.screening import SourceScreen
 from calmon.monitor.pipeline import Pipeline
+from calmon.reports.mature import PublishedUntil
+from calmon.schemas import limits
 from calmon.schemas.alerts import Alert
 from calmon.schemas.config import Config
+from calmon.storage import sums
 from calmon.storage.database import Transaction
 
 
@@ -32,7 +38,8 @@ class Monitor:
         self.registry = Registry(pipeline, publish_in, self._announce)
         self.evaluator = Evaluator(config, judged, self.alert_store, lambda: pipeline.catalog, lambda: self.runs.latest)
         self.refitter = Refitter(self.evaluator, self.registry, self.runs, lambda: pipeline.aggregator)
-        self.loop = Loop(self.evaluator, self.refitter, self.registry, lambda: pipeline.aggregator)
+        self.screen = SourceScreen(pipeline, judged)
+        self.loop = Loop(self.evaluator, self.refitter, self.registry, self.screen, lambda: pipeline.aggregator)
         self.load()
 
     @property
@@ -44,6 +51,23 @@ class Monitor:
     def catalog(self) -> Catalog:
         """The model versions that have a baseline, with their calibrators."""
         return self.pipeline.catalog
+
+    def maturity(self, model_version: str, now: float) -> Maturity:
+        """Which of a model version's stored hours have labels that can be judged."""
+        return maturity(self.history, self.config, model_version, now)
+
+    def published_until(self, now: float) -> PublishedUntil:
+        """For each model version, the first hour whose estimates are withheld. Each is worked out once."""
+        return cache(lambda model_version: self.maturity(model_version, now).published_until(now))
+
+    def screen_sources(self, now: float) -> None:
+        """Judge the sources of labels at once, after a change that no pass of the loop may follow."""
+        with self.evaluator.lock:
+            catalog = self.catalog
+            busiest = [name for name in sums.totals(self.database) if name not in catalog.versions]
+            for name in [*catalog.versions, *busiest[: limits.JUDGED_MODELS]]:
+                if name not in catalog.retired:
+                    self.screen.run(name, self.config.retention_days, now, at_once=True)
 
     def load(self) -> None:
         """Read the alerts and runs into memory, and publish the active calibrators."""

@@ -18,8 +18,7 @@ from calmon.data.columns import (
     row_groups,
     stacked,
 )
-from calmon.monitor.matching import match
-from calmon.monitor.models import Models
+from calmon.monitor.matching import JoinRules, match
 from calmon.monitor.sum_updates import SumUpdates
 from calmon.storage import labels, matches, requests
 from calmon.storage.session import Session
@@ -43,27 +42,27 @@ class Joined(NamedTuple):
         )
 
 
-def add_labels(session: Session, new: pa.Table, models: Models, now: float, updates: SumUpdates) -> Joined:
+def add_labels(session: Session, new: pa.Table, rules: JoinRules, now: float, updates: SumUpdates) -> Joined:
     """Store the labels that are no repeats, and match them and all others under their keys."""
     joined = Joined()
     for start in range(0, len(new), _KEYS_AT_ONCE):
         part = new[start : start + _KEYS_AT_ONCE]
         stored = labels.with_keys(session, numbers(part["key"]))
-        joined = joined.plus(_update(session, stored, _with_new(stored, part, now), models, updates))
+        joined = joined.plus(_update(session, stored, _with_new(stored, part, now), rules, updates))
     return joined
 
 
-def match_again(session: Session, keys: Array, models: Models, updates: SumUpdates) -> Joined:
+def match_again(session: Session, keys: Array, rules: JoinRules, updates: SumUpdates) -> Joined:
     """Match the stored labels under these keys, after their requests have changed."""
     stored = labels.with_keys(session, keys)
-    return _update(session, stored, stored, models, updates)
+    return _update(session, stored, stored, rules, updates)
 
 
-def _update(session: Session, stored: pa.Table, known: pa.Table, models: Models, updates: SumUpdates) -> Joined:
+def _update(session: Session, stored: pa.Table, known: pa.Table, rules: JoinRules, updates: SumUpdates) -> Joined:
     """Match the `known` labels, of which `stored` are the stored ones, and write what differs."""
     if not len(known):
         return Joined()
-    matching = match(known, requests.first_scorings(session, numbers(known["key"])), models)
+    matching = match(known, requests.first_scorings(session, numbers(known["key"])), rules)
     was_matched = numbers(known["outcome"]) == LabelOutcome.MATCHED
     known = replaced(known, outcome=matching.outcomes)
 
@@ -84,11 +83,19 @@ def _update(session: Session, stored: pa.Table, known: pa.Table, models: Models,
     return Joined(len(known) - len(stored), int(found.sum()), float(matching.delays[found].sum()))
 
 
-def match_all_again(session: Session, models: Models, updates: SumUpdates) -> None:
+def match_all_again(session: Session, rules: JoinRules, updates: SumUpdates) -> None:
     """Bring every match up to date, after versions were sorted into models in another way."""
-    keys = numbers(labels.keys(session)["key"])
+    _match_in_parts(session, numbers(labels.keys(session)["key"]), rules, updates)
+
+
+def rank_again(session: Session, rules: JoinRules, updates: SumUpdates) -> None:
+    """Choose again among the labels of each request that has several, after a change in which sources count."""
+    _match_in_parts(session, matches.contested_keys(session), rules, updates)
+
+
+def _match_in_parts(session: Session, keys: Array, rules: JoinRules, updates: SumUpdates) -> None:
     for start in range(0, len(keys), _KEYS_AT_ONCE):
-        match_again(session, keys[start : start + _KEYS_AT_ONCE], models, updates)
+        match_again(session, keys[start : start + _KEYS_AT_ONCE], rules, updates)
 
 
 def _with_new(stored: pa.Table, new: pa.Table, now: float) -> pa.Table:

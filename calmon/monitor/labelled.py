@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,22 +11,26 @@ from calmon.calibration.cells import CELLS
 from calmon.calibration.rebuild import EXTREME
 from calmon.calibration.sample import NO_VALUE, Categories, Sample
 from calmon.calibration.scores import LOG_ZERO, Array, ratio
+from calmon.data.catalog import Group, ModelVersion
 from calmon.data.columns import SEGMENT, categories, numbers, segment_columns, stacked, whole
 from calmon.data.cube import OVERALL
 from calmon.data.history import History
-from calmon.monitor.aggregate import Aggregator, cells_of, counted
+from calmon.monitor.aggregate import Aggregator, cells_of
 from calmon.monitor.classes import class_of
-from calmon.monitor.derive import derived
+from calmon.monitor.counted_rows import counted_rows, labelled_groups
 from calmon.monitor.scoring import raw_logits
 from calmon.schemas.times import HOUR_MS
 
 MOST_LOGITS = 3_000_000
 """A period with more than this is thinned. That still leaves a temperature within a fraction of a percent."""
+# However many classes there are, thinning leaves enough rows for the gate to tell a gain of 1% from noise.
 _FEWEST_ROWS = 10_000
 
 
 @dataclass(frozen=True)
 class Labelled:
+    """A window's sample, with what a refit must know of how it was made."""
+
     sample: Sample
     rows: pa.Table
     """The `time` and `key` of each of the sample's rows."""
@@ -38,51 +43,82 @@ class Labelled:
 
     @property
     def hours(self) -> Array:
+        """The hour of each of the sample's rows."""
         return numbers(self.rows["time"]) // HOUR_MS
 
 
+class _Part(NamedTuple):
+    """The usable rows of one calibrator."""
+
+    rows: pa.Table
+    logits: Array
+    extreme_logits: Array
+    truth: Array
+    weights: Array
+    covered: float
+    """The last period's requests in the strata that these rows are from."""
+
+
 def labelled_window(history: History, aggregator: Aggregator, name: str, edges: Sequence[int]) -> Labelled:
-    """Each label stands for the requests of its stratum, calibrator and period. `edges` bound the periods."""
-    model, periods = aggregator.catalog.model(name), len(edges) - 1
-    labels = history.cube(name, [OVERALL], edges, flat=True).overall.labels[:, 0]
-    most = max(MOST_LOGITS // len(model.classes), _FEWEST_ROWS)
-    thinning = [int(count // most) + 1 for count in labels]
-    rows = stacked([history.labelled(name, edges[i], edges[i + 1], thinning[i]) for i in range(periods)])
-    rows = rows.filter(counted(categories(rows["source"]), aggregator.settings))
-    columns = ["time", "key", *(column for column in rows.column_names if column.startswith(SEGMENT))]
-    kept, truths, weights = [rows.slice(0, 0).select(columns)], [np.empty(0, np.intp)], [np.empty(0)]
-    logits, extremes = ([np.empty((0, len(model.classes)), np.float32)] for _ in range(2))
-    covered = 0.0
-    for group in derived(rows, aggregator.catalog, aggregator.settings.policy) if len(rows) else ():
-        assert group.artifact
-        truth = class_of(categories(group.rows["label"]), model.classes)
-        usable, likely = raw_logits(group.rows, model, truth)
-        hidden = group.rows["logits"].null_count or (numbers(whole(group.rows["logits"]).flatten()) == LOG_ZERO).any()
-        logits.append(likely)
-        extremes.append(raw_logits(group.rows, model, truth, EXTREME)[1] if hidden else likely)
-        period = np.searchsorted(edges, numbers(group.rows["time"]) // HOUR_MS, "right") - 1
-        stratum = (period * CELLS + cells_of(group))[usable]
-        served = model.served_by(group.artifact.calibrator_version)
-        traffic = history.cube(name, [OVERALL], edges, served).overall.requests.ravel()
-        sizes = np.bincount(stratum, minlength=len(traffic))
-        weights.append(np.maximum(ratio(traffic, sizes, 0), 1)[stratum])
-        covered += traffic[-CELLS:] @ (sizes[-CELLS:] > 0)
-        truths.append(truth[usable])
-        kept.append(group.rows.select(columns).filter(usable))
-    table, rebuilt = stacked(kept), rows["logits"].null_count > 0 and not model.binary
-    segments = {field: _named(column) for field, column in segment_columns(table).items()}
-    sample = Sample(
-        model.classes, np.concatenate(logits), np.concatenate(truths), np.concatenate(weights), segments, rebuilt
+    """Make the sample of the periods that `edges` bound.
+
+    Each label stands for the requests of its stratum, calibrator and period.
+    """
+    model = aggregator.catalog.model(name)
+    totals = history.cube(name, [OVERALL], edges, flat=True).overall[:, 0]
+    most_rows = max(MOST_LOGITS // len(model.classes), _FEWEST_ROWS)
+    periods = zip(edges[:-1], edges[1:], totals.labels.tolist(), strict=True)
+    rows = stacked(
+        [
+            counted_rows(history, aggregator, name, start, end, int(size // most_rows) + 1)
+            for start, end, size in periods
+        ]
     )
-    differs = any(a is not b for a, b in zip(logits[1:], extremes[1:], strict=True))
-    recent = history.cube(name, [OVERALL], edges[-2:], flat=True).overall.requests.sum()
+
+    no_logits = np.empty((0, len(model.classes)), np.float32)
+    parts = [_Part(_times_and_segments(rows[:0]), no_logits, no_logits, np.empty(0, np.intp), np.empty(0), 0.0)]
+    parts += [_part(history, model, group, edges) for group in labelled_groups(rows, aggregator)]
+    usable = stacked([part.rows for part in parts])
+    sample = Sample(
+        classes=model.classes,
+        logits=np.concatenate([part.logits for part in parts]),
+        labels=np.concatenate([part.truth for part in parts]),
+        weights=np.concatenate([part.weights for part in parts]),
+        segments={field: _named(column) for field, column in segment_columns(usable).items()},
+        rebuilt=rows["logits"].null_count > 0 and not model.binary,
+    )
+    guesses_differ = any(part.logits is not part.extreme_logits for part in parts)
+    covered = sum(part.covered for part in parts)
     return Labelled(
         sample=sample,
-        rows=table.select(["time", "key"]),
-        extreme_logits=np.concatenate(extremes) if differs else None,
-        unusable=len(rows) - len(table),
-        unlabelled_share=1 - float(ratio(covered, recent, 1)),
+        rows=usable.select(["time", "key"]),
+        extreme_logits=np.concatenate([part.extreme_logits for part in parts]) if guesses_differ else None,
+        unusable=len(rows) - len(usable),
+        unlabelled_share=1 - float(ratio(covered, totals.requests[-1], 1)),
     )
+
+
+def _part(history: History, model: ModelVersion, group: Group, edges: Sequence[int]) -> _Part:
+    assert group.artifact  # the model has a baseline
+    rows = group.rows
+    truth = class_of(categories(rows["label"]), model.classes)
+    usable, logits = raw_logits(rows, model, truth)
+    extreme_logits = logits
+    if rows["logits"].null_count or (numbers(whole(rows["logits"]).flatten()) == LOG_ZERO).any():
+        _, extreme_logits = raw_logits(rows, model, truth, EXTREME)
+
+    period = np.searchsorted(edges, numbers(rows["time"]) // HOUR_MS, "right") - 1
+    stratum = (period * CELLS + cells_of(group))[usable]
+    served = model.served_by(group.artifact.calibrator_version)
+    traffic = history.cube(model.name, [OVERALL], edges, served).overall.requests.ravel()
+    sizes = np.bincount(stratum, minlength=len(traffic))
+    weights = np.maximum(ratio(traffic, sizes, 0), 1)[stratum]
+    covered = float(traffic[-CELLS:] @ (sizes[-CELLS:] > 0))
+    return _Part(_times_and_segments(rows).filter(usable), logits, extreme_logits, truth[usable], weights, covered)
+
+
+def _times_and_segments(rows: pa.Table) -> pa.Table:
+    return rows.select(["time", "key", *(name for name in rows.column_names if name.startswith(SEGMENT))])
 
 
 def _named(column: Categories) -> Categories:

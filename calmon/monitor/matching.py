@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 from calmon.calibration.scores import Array
 from calmon.data.columns import MATCHES, LabelOutcome, alphabetical, categories, factorize, flags, numbers, whole
 from calmon.monitor.models import UNCLASSED, Models
+from calmon.monitor.outcomes import counted
+from calmon.schemas.config import AggregateSettings
 from calmon.schemas.times import HOUR_MS
 
 # A label may be dated this long before its request: its time may be cut to the minute, and clocks differ.
@@ -24,6 +26,13 @@ _SHADOW_MS = HOUR_MS
 # No counter gets to 16 letters and digits, and a UUID is none.
 _RANDOM_ID = r"[0-9A-Za-z]{16}|[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}"
 _NEVER = np.iinfo(np.int64).max
+
+
+class JoinRules(NamedTuple):
+    """What matches depend on besides the records: the models, and which sources count."""
+
+    models: Models
+    settings: AggregateSettings
 
 
 class Matching(NamedTuple):
@@ -64,8 +73,9 @@ class _Pairs:
         return least[self.label]
 
 
-def match(labels: pa.Table, scorings: pa.Table, models: Models) -> Matching:
+def match(labels: pa.Table, scorings: pa.Table, rules: JoinRules) -> Matching:
     """Match `STORED_LABELS` to the `first_scorings` of their keys."""
+    models = rules.models
     pairs = _Pairs(labels, scorings)
     time = numbers(scorings["time"])[pairs.scoring]
     next_time = numbers(scorings["next_time"].fill_null(_NEVER))[pairs.scoring]
@@ -101,7 +111,7 @@ def match(labels: pa.Table, scorings: pa.Table, models: Models) -> Matching:
     joined = possible & ~apart & of_its_model & is_single & (outcomes == LabelOutcome.MATCHED)[pairs.label]
     delays = np.zeros(len(labels))
     delays[pairs.label[joined]] = numbers(labels["label_time"])[pairs.label[joined]] / 1e6 - first_time[joined] / 1e3
-    matches = _matches(labels.take(pairs.label[joined]), scorings.take(pairs.scoring[joined]))
+    matches = _matches(labels.take(pairs.label[joined]), scorings.take(pairs.scoring[joined]), rules.settings)
     return Matching(outcomes, matches, delays.clip(0))
 
 
@@ -118,15 +128,19 @@ def _latest_request_times(labels: pa.Table) -> Array:
     return times + np.where(times % _DAY_MS == 0, _DAY_MS, _EARLY_MS)
 
 
-def _matches(labels: pa.Table, requests: pa.Table) -> pa.Table:
-    """Labels beside their requests. Of a request's labels the latest is marked, and content settles a tie."""
+def _matches(labels: pa.Table, requests: pa.Table, settings: AggregateSettings) -> pa.Table:
+    """Labels beside their requests. Of a request's labels the latest is marked, and content settles a tie.
+
+    One that counts outranks any that does not, so a complaint cannot push a request out of an audit's sample.
+    """
+    columns = {name: whole(requests[name]) for name in ("serial", "key", "time", "model_version")}
+    columns |= {name: whole(labels[name]) for name in ("label_time", "last_time", "dated", "label", "source")}
     serials = numbers(requests["serial"])
     latest = np.ones(len(serials), bool)
     if len(factorize(serials)[0]) < len(serials):
         said_at = numbers(pc.coalesce(labels["last_time"], labels["label_time"]))
         source = np.nan_to_num(alphabetical(labels["source"]), nan=-1)
-        order = np.lexsort((source, alphabetical(labels["label"]), said_at, serials))
+        counts = counted(pa.table(columns), settings)
+        order = np.lexsort((source, alphabetical(labels["label"]), said_at, counts, serials))
         latest[order[:-1]] = np.diff(serials[order]) != 0
-    columns = {name: whole(requests[name]) for name in ("serial", "key", "time", "model_version")}
-    columns |= {name: whole(labels[name]) for name in ("label_time", "last_time", "dated", "label", "source")}
     return pa.table(columns | {"latest": latest}).cast(MATCHES)

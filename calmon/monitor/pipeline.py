@@ -6,18 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+from msgspec import structs
 
 from calmon.calibration.scores import Array
 from calmon.data.catalog import Catalog
 from calmon.data.columns import SEGMENT, lengths_of, numbers, present, replaced, stacked
 from calmon.data.parsed import Parsed
 from calmon.monitor.aggregate import Aggregator
-from calmon.monitor.join_labels import Joined, add_labels, match_again, match_all_again
+from calmon.monitor.join_labels import Joined, add_labels, match_again, match_all_again, rank_again
 from calmon.monitor.join_requests import add_requests
+from calmon.monitor.matching import JoinRules
 from calmon.monitor.models import Models
+from calmon.monitor.outcomes import states_silence
 from calmon.monitor.sum_updates import SumUpdates
 from calmon.monitor.vocabulary import Vocabulary
-from calmon.schemas.config import AggregateSettings
+from calmon.schemas.config import AggregateSettings, BiasedSource
 from calmon.schemas.records import Counts
 from calmon.schemas.times import HOUR_MS
 from calmon.storage import calibrators, intake, purging, quarantine, requests
@@ -36,6 +39,8 @@ class Pipeline:
         self.vocabulary = Vocabulary(database)
         self.version = 0
         """Goes up whenever the sums change."""
+        self.settings_listeners: list[Callable[[], object]] = []
+        """Called once other settings are in force."""
         self._quarantine_bytes = quarantine_mb * 1_000_000
         self._sum_updates = sum_updates
         self._stamp_lock = threading.Lock()
@@ -103,13 +108,29 @@ class Pipeline:
         return counts
 
     def use_settings(self, settings: AggregateSettings) -> None:
-        """Put the settings that the sums depend on in force, and restate the stored hours if they changed."""
+        """Put a config's settings in force, and restate the stored hours if they changed."""
         with self.database.lock:
-            if settings == self.settings:
-                return
-            with self.database.write() as transaction:
-                SETTINGS.write(transaction, settings)
-                self._derive_again(transaction, self.catalog, settings).restate(None)
+            biased = {
+                name: found
+                for name, found in self.settings.biased.items()
+                if not states_silence(settings, name, self.catalog.versions.get(name))
+            }
+            self._change_settings(structs.replace(settings, biased=biased), None)
+
+    def use_biased(self, model_version: str, found: list[BiasedSource]) -> None:
+        """Record which of a model version's sources select on the outcome, and restate its hours if that changed."""
+        with self.database.lock:
+            biased = {name: each for name, each in (self.settings.biased | {model_version: found}).items() if each}
+            self._change_settings(structs.replace(self.settings, biased=biased), model_version)
+
+    def _change_settings(self, settings: AggregateSettings, model_version: str | None) -> None:
+        if settings == self.settings:
+            return
+        with self.database.write() as transaction:
+            SETTINGS.write(transaction, settings)
+            self._derive_again(transaction, self.catalog, settings).restate(model_version)
+        for listener in self.settings_listeners:
+            listener()
 
     def use_catalog(self, transaction: Transaction, catalog: Catalog, restate: tuple[str, int] | None = None) -> None:
         """Put a catalog in force once `transaction` commits. `restate` is a model version and its first stale hour."""
@@ -119,12 +140,14 @@ class Pipeline:
             updates.restate(*restate)
 
     def _derive_again(self, transaction: Transaction, catalog: Catalog, settings: AggregateSettings) -> SumUpdates:
-        """Match the labels again if the models change, and have memory follow the transaction."""
+        """Match the labels again if the models or the settings change, and have memory follow the transaction."""
         updates = self._sum_updates(transaction, Aggregator(catalog, settings), self.database.widest)
         models = Models.of(catalog, self.vocabulary.seen_classes, settings.models)
         if models.joins_differ_from(self._models):
-            match_all_again(transaction, models, updates)
-            updates.store()
+            match_all_again(transaction, JoinRules(models, settings), updates)
+        elif settings != self.settings:
+            rank_again(transaction, JoinRules(models, settings), updates)
+        updates.store()
 
         def follow() -> None:
             self.catalog = catalog
@@ -163,13 +186,14 @@ class Pipeline:
             requested = self._pooled_requests(transaction, rows["inference"])
             models = self._models_after(transaction, requested)
             counts["inference"], keys = add_requests(transaction, requested, now, updates)
-            joined = match_again(transaction, keys, models, updates)
+            joined = match_again(transaction, keys, JoinRules(models, self.settings), updates)
         if "feedback" in rows:
-            labels = self.vocabulary.pooled(transaction, rows["feedback"], "source", self.settings.exclude_sources)
-            joined = joined.plus(add_labels(transaction, labels, models, now, updates))
+            listed = [*self.settings.exclude_sources, *self.settings.trust_sources]
+            labels = self.vocabulary.pooled(transaction, rows["feedback"], "source", listed)
+            joined = joined.plus(add_labels(transaction, labels, JoinRules(models, self.settings), now, updates))
             counts["feedback"] = Counts(stored=joined.stored, repeated=len(labels) - joined.stored)
         if models.joins_differ_from(self._models):
-            match_all_again(transaction, models, updates)
+            match_all_again(transaction, JoinRules(models, self.settings), updates)
         updates.store()
         return counts, Fates(joined.matched, joined.delay_seconds)
 

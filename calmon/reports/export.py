@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 from calmon.data.catalog import Catalog
 from calmon.data.columns import categories, names_column, numbers, segment_columns
 from calmon.errors import NotFoundError
-from calmon.monitor.aggregate import cells_of, counted
+from calmon.monitor.aggregate import Aggregator, cells_of
 from calmon.monitor.classes import canonical
-from calmon.monitor.derive import derived
+from calmon.monitor.counted_rows import counted_rows, labelled_groups
 from calmon.schemas.config import AggregateSettings
 from calmon.storage.history import StoredHistory
 
@@ -45,14 +45,14 @@ def _classes(catalog: Catalog, name: str) -> tuple[str, ...]:
 def _tables(
     history: StoredHistory, catalog: Catalog, settings: AggregateSettings, name: str, start: int, end: int
 ) -> Iterator[pa.Table]:
+    aggregator = Aggregator(catalog, settings)
     weights = history.cube(name, [], [start, end]).overall[0].weights
     for first in range(start, end, _HOURS_AT_ONCE):
-        rows = history.labelled(name, first, min(first + _HOURS_AT_ONCE, end))
-        rows = rows.filter(counted(categories(rows["source"]), settings))
+        rows = counted_rows(history, aggregator, name, first, min(first + _HOURS_AT_ONCE, end))
         if not len(rows):
             continue
         rows = rows.append_column("request_id", history.request_ids(numbers(rows["key"])))
-        for group in derived(rows, catalog, settings.policy):
+        for group in labelled_groups(rows, aggregator):
             segments = {field: names_column(column) for field, column in segment_columns(group.rows).items()}
             columns = {
                 "timestamp": group.rows["time"].cast(pa.timestamp("ms", "UTC")),

@@ -1,6 +1,7 @@
 """The hourly records, and a model version's figures over any row of periods."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -8,9 +9,10 @@ import numpy as np
 from calmon.calibration.metrics import ece_kind
 from calmon.calibration.scores import Array
 from calmon.data.catalog import Catalog
-from calmon.data.cube import MARGIN, OVERALL, STEP, TOP_LABEL
+from calmon.data.cube import MARGIN, OVERALL, STEP, TOP_LABEL, Cube
 from calmon.data.history import History
 from calmon.reports.figures import figures, records, shift_figures
+from calmon.reports.mature import RAW_FIGURES, PublishedUntil, mature_cube
 from calmon.schemas.config import CLASS_FIELD
 from calmon.schemas.figures import HourlyRecord
 from calmon.schemas.times import HOUR, iso
@@ -26,6 +28,7 @@ def hourly_records(
     history: StoredHistory,
     catalog: Catalog,
     alert_log: Reader,
+    published_until: PublishedUntil,
     model_version: str | None = None,
     start: int | None = None,
     end: int | None = None,
@@ -34,20 +37,31 @@ def hourly_records(
     result: list[HourlyRecord] = []
     for name, all_hours in history.hours(model_version).items():
         hours = [hour for hour in all_hours if (start is None or hour >= start) and (end is None or hour < end)]
-        result += _records_of(history, catalog, name, hours, firing_spans(alert_log, name))
+        result += _records_of(history, catalog, name, hours, firing_spans(alert_log, name), published_until(name))
     return sorted(result, key=lambda record: record.window_start)
 
 
-def series(history: History, catalog: Catalog, name: str, edges: Sequence[int]) -> dict[str, Array]:
-    """Compute the columns of `ModelFigures` for the periods between each pair of `edges`."""
+def series(
+    history: History, catalog: Catalog, name: str, edges: Sequence[int], until: int | None = None
+) -> dict[str, Array]:
+    """Compute the columns of `ModelFigures` for the periods between each pair of `edges`.
+
+    The estimates take no label of an hour from `until` on.
+    """
     model = catalog.versions.get(name)
-    cube = history.cube(name, [TOP_LABEL], edges)
+
+    def figures_of(cube: Cube) -> dict[str, Array]:
+        top_label = cube.field(TOP_LABEL + OVERALL, [""])[:, 0] if model and model.binary else None
+        return figures(cube.overall, top_label)
+
+    read = partial(history.cube, name, [TOP_LABEL])
+    columns = figures_of(read(edges))
+    if until is not None and until < edges[-1]:
+        columns = figures_of(mature_cube(read, edges, until)) | {figure: columns[figure] for figure in RAW_FIGURES}
     mix = history.cube(name, [CLASS_FIELD, STEP, MARGIN], edges, flat=True)
     if model is None:
-        return figures(cube.overall) | shift_figures(mix, (), {}, None)
-    top_label = cube.field(TOP_LABEL + OVERALL, [""])[:, 0] if model.binary else None
-    reference = model.references[model.state.baseline]
-    return figures(cube.overall, top_label) | shift_figures(mix, model.classes, model.state.prior, reference)
+        return columns | shift_figures(mix, (), {}, None)
+    return columns | shift_figures(mix, model.classes, model.state.prior, model.references[model.state.baseline])
 
 
 def fired_during(firing: Sequence[tuple[float, float]], start: int, end: int) -> bool:
@@ -56,7 +70,12 @@ def fired_during(firing: Sequence[tuple[float, float]], start: int, end: int) ->
 
 
 def _records_of(
-    history: History, catalog: Catalog, name: str, hours: Sequence[int], firing: Sequence[tuple[float, float]]
+    history: History,
+    catalog: Catalog,
+    name: str,
+    hours: Sequence[int],
+    firing: Sequence[tuple[float, float]],
+    until: int | None,
 ) -> Iterator[HourlyRecord]:
     model = catalog.versions.get(name)
     kind = ece_kind(model is not None and model.binary)
@@ -64,7 +83,7 @@ def _records_of(
         wanted = list(piece)
         first = wanted[0]
         end = wanted[-1] + 1
-        columns = series(history, catalog, name, range(first, end + 1))
+        columns = series(history, catalog, name, range(first, end + 1), until)
         places = np.array(wanted) - first
         rows = records({field: values[places] for field, values in columns.items()})
         for hour, row in zip(wanted, rows, strict=True):

@@ -1,6 +1,7 @@
 """The figures over a range: of a whole model version, of each value of a field, and of each source of labels."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -8,17 +9,20 @@ import numpy as np
 
 from calmon.calibration.cells import Cells, of_decision
 from calmon.calibration.metrics import auc, ece_kind
-from calmon.calibration.sample import NO_VALUE, Categories
+from calmon.calibration.sample import NO_VALUE
 from calmon.calibration.thresholds import daily_cost
 from calmon.data.catalog import CalibratorFilter, Catalog
 from calmon.data.columns import SEGMENT, categories, numbers
 from calmon.data.cube import OUTSIDE, OVERALL, SOURCE, STEP, TOP_LABEL, Cube
+from calmon.data.history import ALL_TRAFFIC
 from calmon.errors import CalmonError
-from calmon.monitor.aggregate import cells_of, counted
+from calmon.monitor.aggregate import Aggregator, cells_of
 from calmon.monitor.classes import class_of
-from calmon.monitor.derive import derived
+from calmon.monitor.counted_rows import counted_rows, labelled_groups
+from calmon.monitor.outcomes import counts
 from calmon.reports.figures import figures, records, reliability, risk_curve, unlabelled_strata
 from calmon.reports.hourly import fired_during, series
+from calmon.reports.mature import RAW_FIGURES, PublishedUntil, mature_cube
 from calmon.schemas.config import CLASS_FIELD, GROUP_FIELD, AggregateSettings, Config
 from calmon.schemas.figures import LabelSourceRecord, RangeRecord, SegmentRecord, Window
 from calmon.schemas.records import DECISIONS
@@ -40,8 +44,17 @@ class RangeReport:
     """Computes the figures of one model version from hour `start` up to hour `end`."""
 
     def __init__(
-        self, history: StoredHistory, catalog: Catalog, settings: AggregateSettings, name: str, start: int, end: int
+        self,
+        history: StoredHistory,
+        catalog: Catalog,
+        settings: AggregateSettings,
+        name: str,
+        start: int,
+        end: int,
+        until: int | None,
     ) -> None:
+        """Estimates take no label of an hour from `until` on."""
+        self._until = until
         self._history = history
         self._catalog = catalog
         self._settings = settings
@@ -54,8 +67,8 @@ class RangeReport:
     def overall(self, config: Config, alert_log: Reader) -> RangeRecord:
         """Report on all of the model version's traffic."""
         start, end = self._edges
-        cube = self._history.cube(self._name, [STEP], self._edges)
-        row = next(records(series(self._history, self._catalog, self._name, self._edges)))
+        cube = self._cube([STEP], self._until)
+        row = next(records(series(self._history, self._catalog, self._name, self._edges, self._until)))
         coverage_at_target_risk = None
         if row["ece_estimate"] is not None:
             curve = risk_curve(cube)
@@ -80,9 +93,13 @@ class RangeReport:
 
     def segments(self, field: str) -> Iterator[SegmentRecord]:
         """Report on each value of `field` that has requests."""
-        values, cells, top_label = self._cells_by(field)
+        values, cells, top_label = self._cells_by(field, None)
+        columns = figures(cells, top_label)
+        if self._until is not None:
+            _, cells, top_label = self._cells_by(field, self._until)
+            columns = figures(cells, top_label) | {figure: columns[figure] for figure in RAW_FIGURES}
         aucs = self._aucs(field)
-        for index, row in enumerate(records(figures(cells, top_label))):
+        for index, row in enumerate(records(columns)):
             if row["requests"]:
                 yield SegmentRecord(
                     **self._window,
@@ -94,8 +111,8 @@ class RangeReport:
                 )
 
     def label_sources(self) -> Iterator[LabelSourceRecord]:
-        """Report on each source of labels, excluded or not."""
-        sources, cells, top_label = self._cells_by(SOURCE)
+        """Report on each source of labels, whether it counts or not."""
+        sources, cells, top_label = self._cells_by(SOURCE, None)
         for source, row in zip(sources, records(figures(cells, top_label)), strict=True):
             yield LabelSourceRecord(
                 **self._window,
@@ -103,24 +120,27 @@ class RangeReport:
                 segment={LABEL_SOURCE_FIELD: source or NO_VALUE},
                 labels=row["labels"],
                 accuracy_labelled=row["accuracy_labelled"],
-                excluded=not counted(Categories.of([source]), self._settings)[0],
+                excluded=not counts(source, self._name, self._settings),
                 ece_kind=ece_kind(self._binary),
             )
 
-    def _cells_by(self, field: str) -> tuple[list[str], Cells, Cells | None]:
+    def _cube(self, fields: list[str], until: int | None, served: CalibratorFilter = ALL_TRAFFIC) -> Cube:
+        return mature_cube(partial(self._history.cube, self._name, fields, served=served), self._edges, until)
+
+    def _cells_by(self, field: str, until: int | None) -> tuple[list[str], Cells, Cells | None]:
         """Find a field's values, the cells of each, and for a binary model its cells by top confidence too."""
         if field in (DECISION_FIELD, CALIBRATOR_FIELD):
-            values, cube = self._cube_with_values_as_periods(field)
+            values, cube = self._cube_with_values_as_periods(field, until)
             top_label = cube.field(TOP_LABEL + OVERALL, [""])[:, 0] if self._binary else None
             return values, cube.overall, top_label
-        cube = self._history.cube(self._name, [field, TOP_LABEL + field], self._edges)
+        cube = self._cube([field, TOP_LABEL + field], until)
         values = cube.values(field)
         top_label = cube.field(TOP_LABEL + field, values)[0] if self._binary else None
         return values, cube.field(field, values)[0], top_label
 
-    def _cube_with_values_as_periods(self, field: str) -> tuple[list[str], Cube]:
+    def _cube_with_values_as_periods(self, field: str, until: int | None) -> tuple[list[str], Cube]:
         """Split the sums by decision or by calibrator, neither of which is stored as a slice."""
-        whole = self._history.cube(self._name, [TOP_LABEL], self._edges)
+        whole = self._cube([TOP_LABEL], until)
         values: list[str]
         if field == DECISION_FIELD:
             values = list(DECISIONS)
@@ -128,7 +148,7 @@ class RangeReport:
         else:
             values = self._history.calibrators(self._name, *self._edges)
             filters = [CalibratorFilter((version,), False) for version in values]
-            cubes = [self._history.cube(self._name, [TOP_LABEL], self._edges, served) for served in filters]
+            cubes = [self._cube([TOP_LABEL], until, served) for served in filters]
             parts = [cube.pick(whole.slices) for cube in cubes]
         return values, Cube(whole.slices, Cells(np.concatenate([part.data for part in parts], axis=1)))
 
@@ -137,22 +157,26 @@ class RangeReport:
         if not self._binary:
             return {}
         classes = self._catalog.model(self._name).classes
-        overall = self._history.cube(self._name, [], self._edges).overall[0]
+        overall = self._cube([], self._until).overall[0]
         one_in = int(overall.labels.sum() // _MOST_AUC_LABELS) + 1
-        rows = self._history.labelled(self._name, *self._edges, one_in=one_in)
-        rows = rows.filter(counted(categories(rows["source"]), self._settings))
+        start, end = self._edges
+        if self._until is not None:
+            end = min(end, self._until)
+        aggregator = Aggregator(self._catalog, self._settings)
+        rows = counted_rows(self._history, aggregator, self._name, start, end, one_in)
         if not len(rows) or (field and SEGMENT + field not in rows.column_names):
             return {}
 
         scores = np.empty(len(rows))
         weights = np.empty(len(rows))
-        for group in derived(rows, self._catalog, self._settings.policy):
+        truth = np.empty(len(rows), np.intp)
+        for group in labelled_groups(rows, aggregator):
             confidence = numbers(group.rows["confidence"])
             predicted = class_of(categories(group.rows["top"]), classes)
             scores[group.places] = np.where(predicted == _POSITIVE_CLASS, confidence, 1 - confidence)
             weights[group.places] = overall.weights[cells_of(group)]
+            truth[group.places] = class_of(categories(group.rows["label"]), classes)
 
-        truth = class_of(categories(rows["label"]), classes)
         in_classes = truth >= 0
         if field:
             segment = categories(rows[SEGMENT + field])
@@ -171,6 +195,7 @@ def range_reports(
     history: StoredHistory,
     catalog: Catalog,
     settings: AggregateSettings,
+    published_until: PublishedUntil,
     model_version: str | None = None,
     start: int | None = None,
     end: int | None = None,
@@ -180,7 +205,7 @@ def range_reports(
         first = hours[0] if start is None else start
         last = hours[-1] + 1 if end is None else end
         if any(first <= hour < last for hour in hours):
-            yield RangeReport(history, catalog, settings, name, first, last)
+            yield RangeReport(history, catalog, settings, name, first, last, published_until(name))
 
 
 def check_grouping(history: StoredHistory, config: Config, field: str) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict, replace
 
 from calmon.errors import CalmonError
 from calmon.schemas import limits
@@ -58,7 +59,7 @@ class Input(Section):
 class LabelTerms(Section, kw_only=True):
     """How long a label may take, and what it means if none comes. `[labels]` and `[models.NAME]` both take these."""
 
-    horizon_days: Positive | None = None
+    horizon_days: Annotated[float, Meta(gt=0, le=3650)] | None = None
     silence_class: Annotated[str, Meta(pattern=r"\S")] | None = None
     silence_confirms: bool | None = None
 
@@ -85,6 +86,12 @@ class Labels(LabelTerms):
     """`[labels]`: which labels count, and when."""
 
     exclude_sources: list[str] = []
+    trust_sources: list[str] = []
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if both := set(map(str.casefold, self.exclude_sources)) & set(map(str.casefold, self.trust_sources)):
+            raise ValueError(f"the source `{min(both)}` is in both `exclude_sources` and `trust_sources`")
 
 
 class Costs(Section):
@@ -245,7 +252,7 @@ class Config(Section):
         elif (needed := terms.horizon_days + self.refit.window_days) > self.retention_days:
             raise ValueError(
                 f"`horizon_days` in [{section}] and the refit's window need requests to be kept for longer; "
-                f"set `retention_days` to {math.ceil(needed) if math.isfinite(needed) else needed} or more"
+                f"set `retention_days` to {math.ceil(needed)} or more"
             )
 
     def label_terms(self, model_version: str) -> LabelTerms:
@@ -259,6 +266,28 @@ class Config(Section):
         return [*self.segments, *([GROUP_FIELD] if self.class_groups else [])]
 
 
+class BiasedSource(Struct, frozen=True):
+    """A source of labels that was found to select on the outcome, with the figures that showed it."""
+
+    source: str
+    time: float
+    labels: int
+    accuracy: float
+    expected_accuracy: float
+    """That of the other sources on like requests, or with none to compare, the model's own confidence."""
+    compared: bool
+    """Whether there were other sources to compare."""
+
+    @property
+    def description(self) -> str:
+        """One sentence for users."""
+        against = "other sources on like requests" if self.compared else "the model's own confidence"
+        return (
+            f"The source `{self.source}` is set aside: {self.labels:,} of its labels gave an accuracy of "
+            f"{self.accuracy:.0%}, against {self.expected_accuracy:.0%} by {against}."
+        )
+
+
 class AggregateSettings(Struct, frozen=True):
     """The settings that stored matches and sums depend on. When they change, those are worked out again."""
 
@@ -266,12 +295,49 @@ class AggregateSettings(Struct, frozen=True):
     class_groups: dict[str, list[str]] = {}
     policy: Policy = Policy()
     models: dict[str, list[str]] = {}
+    trust_sources: list[str] = []
+    terms: LabelTerms = field(default_factory=LabelTerms)
+    model_terms: dict[str, LabelTerms] = {}
+    """Those of the declared models whose terms are not the common ones."""
+    biased: dict[str, list[BiasedSource]] = {}
+    """By model version. These are learned, so a new config leaves them as they are."""
 
     @classmethod
     def of(cls, config: Config) -> "AggregateSettings":
         """Those of a config."""
-        models = {name: model.versions for name, model in config.models.items()}
-        return cls(config.labels.exclude_sources, config.class_groups, config.policy, models)
+        terms = LabelTerms().over(config.labels)
+        model_terms = {name: model.over(terms) for name, model in config.models.items()}
+        return cls(
+            exclude_sources=config.labels.exclude_sources,
+            class_groups=config.class_groups,
+            policy=config.policy,
+            models={name: model.versions for name, model in config.models.items()},
+            trust_sources=config.labels.trust_sources,
+            terms=terms,
+            model_terms={name: own for name, own in model_terms.items() if own != terms},
+        )
+
+    def label_terms(self, model_version: str) -> LabelTerms:
+        """As `Config.label_terms`."""
+        declared = (name for name, versions in self.models.items() if is_listed(model_version, versions))
+        return self.model_terms.get(next(declared, ""), self.terms)
+
+    @property
+    def states_any_silence(self) -> bool:
+        """Whether silence stands for a label in any model."""
+        return any(terms.states_silence for terms in (self.terms, *self.model_terms.values()))
+
+    def with_terms(self, config: Config) -> Config:
+        """A default config with these terms, since sums that assume labels must not be read without their horizon."""
+        horizons = [terms.horizon_days for terms in (self.terms, *self.model_terms.values()) if terms.horizon_days]
+        if not horizons:
+            return config
+        models = {
+            name: ModelSettings(versions, **asdict(self.model_terms.get(name, self.terms)))
+            for name, versions in self.models.items()
+        }
+        retention_days = max(config.retention_days, math.ceil(max(horizons)) + config.refit.window_days)
+        return replace(config, labels=Labels(**asdict(self.terms)), models=models, retention_days=retention_days)
 
 
 def load_config(path: Path | None) -> Config:

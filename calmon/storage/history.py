@@ -8,10 +8,12 @@ from calmon.calibration.scores import Array
 from calmon.data.catalog import CalibratorFilter
 from calmon.data.columns import SEGMENT, rows_of_keys
 from calmon.data.cube import Cube
-from calmon.data.history import ALL_TRAFFIC, Arrivals, Gap, IdReuse, Timeline, Unmatched
+from calmon.data.history import ALL_TRAFFIC, Arrivals, Gap, IdReuse, LateLabels, Timeline, Unmatched
 from calmon.data.span import span_of
-from calmon.storage import intake, labels, matches, offsets, requests, sampled_ids, sums
+from calmon.schemas.config import AggregateSettings
+from calmon.storage import intake, labels, matches, offsets, purged_ids, requests, sampled_ids, sums
 from calmon.storage.session import Reader
+from calmon.storage.settings import SETTINGS
 
 _LABEL_NAMES_LISTED = 20
 
@@ -53,7 +55,19 @@ class StoredHistory:
     def unmatched(self, since: float = 0, before: float | None = None) -> Unmatched:
         """As `History.unmatched`; by default, of all the stored labels."""
         tally = labels.tally(self._reader, since, before)
-        return Unmatched(tally.labels, tally.waiting, tally.waiting_ids, sampled_ids.examples(self._reader))
+        too_late = 0
+        if tally.waiting:
+            too_late = min(round(purged_ids.late_labels(self._reader, tally, since, before).too_late), tally.waiting)
+        request_ids = sampled_ids.examples(self._reader)
+        return Unmatched(tally.labels, tally.waiting - too_late, tally.waiting_ids, request_ids, too_late)
+
+    def late_labels(self, since: float) -> LateLabels:
+        """As `History.late_labels`."""
+        return purged_ids.late_labels(self._reader, labels.tally(self._reader, since), since, None)
+
+    def aggregate_settings(self) -> AggregateSettings:
+        """As `History.aggregate_settings`."""
+        return SETTINGS.read(self._reader)
 
     def id_reuse(self, since: float = 0) -> IdReuse:
         """As `History.id_reuse`; by default, of all the stored records."""
@@ -61,9 +75,9 @@ class StoredHistory:
         sampled, reused = sampled_ids.reuse(self._reader, since)
         return IdReuse(sampled, reused, tally.labels, tally.id_reused, tally.model_unclear)
 
-    def labelled(self, model: str, start: int, end: int, one_in: int = 1) -> pa.Table:
+    def labelled(self, model: str, start: int, end: int, one_in: int = 1, silent: bool = False) -> pa.Table:
         """As `History.labelled`."""
-        return matches.labelled(self._reader, model, start, end, one_in)
+        return matches.labelled(self._reader, model, start, end, one_in, silent)
 
     def request_ids(self, keys: Array) -> pa.Array:
         """The id behind each key of a labelled request."""

@@ -1,19 +1,31 @@
 """Which hourly records the Kafka topic has been sent, and what they said then."""
 
+from collections.abc import Mapping
+
 import pyarrow as pa
 
 from calmon.storage.session import Reader, Session
 
 
-def changed_hours(reader: Reader, before_hour: int, most: int) -> pa.Table:
-    """The oldest hours that were never published or were restated since: `model_version`, `hour` and `fingerprint`."""
+def changed_hours(reader: Reader, before_hour: int, immature_from: Mapping[str, int | None], most: int) -> pa.Table:
+    """The oldest hours that were never published or have changed since: `model_version`, `hour` and `fingerprint`.
+
+    `immature_from` is each model version's first hour whose estimates are withheld.
+    """
     query = """
         FROM (
-            SELECT model_version, hour,
-                concat_ws(' ', sum(requests), sum(matched), sum(labels), sum(correct), sum(scored)) AS fingerprint
-            FROM all_sums WHERE field = '' AND hour < $1 GROUP BY ALL HAVING sum(requests) > 0
+            SELECT model_version, hour, concat_ws(
+                ' ', sum(requests), sum(matched), sum(labels), sum(correct), sum(scored),
+                if(hour >= any_value(immature_from), 'immature', NULL)
+            ) AS fingerprint
+            FROM all_sums LEFT JOIN maturity USING (model_version)
+            WHERE field = '' AND hour < $1 GROUP BY model_version, hour HAVING sum(requests) > 0
         ) ANTI JOIN published USING (model_version, hour, fingerprint) ORDER BY hour LIMIT $2"""
-    return reader.table(query, before_hour, most)
+    maturity = {
+        "model_version": pa.array(immature_from.keys(), pa.string()),
+        "immature_from": pa.array(immature_from.values(), pa.int64()),
+    }
+    return reader.table(query, before_hour, most, maturity=pa.table(maturity))
 
 
 def mark(session: Session, sent: pa.Table) -> None:

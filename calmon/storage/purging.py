@@ -10,7 +10,7 @@ from calmon.data.cube import DELAY, MARGIN, OUTSIDE, OVERALL, STEP, TOP_LABEL, T
 from calmon.schemas import limits
 from calmon.schemas.config import CLASS_FIELD
 from calmon.schemas.times import HOUR_MS
-from calmon.storage import labels
+from calmon.storage import labels, purged_ids
 from calmon.storage.session import Reader, Session
 from calmon.storage.sums import SUMMED
 
@@ -85,11 +85,21 @@ def archive_sums(session: Session, hours: pa.Table) -> None:
     session.run("DELETE FROM sums WHERE (model_version, hour) IN (SELECT model_version, hour FROM hours)", hours=hours)
 
 
+def _sample_keys(session: Session, hours: pa.Table) -> None:
+    statement = f"""
+        INSERT INTO purged_ids
+        SELECT unnest(min(key, {purged_ids.KEYS_PER_HOUR})), {_HOUR}, greatest(count(*) / {purged_ids.KEYS_PER_HOUR}, 1)
+        FROM requests WHERE {_in_hours("requests")} GROUP BY model_version, {_HOUR}"""
+    session.run(statement, *_bounds(hours), hours=hours)
+    purged_ids.forget_old(session)
+
+
 def delete_rows(session: Session, hours: pa.Table) -> tuple[int, int]:
     """Delete the requests of these hours with their labels. Returns how many, and how many set-aside labels."""
     bounds = _bounds(hours)
     query = f"SELECT key, count(*) AS size FROM requests WHERE {_in_hours('requests')} GROUP BY key"
     purged = session.table(query, *bounds, hours=hours)
+    _sample_keys(session, hours)
     for table in ("requests", "matches", "sampled_ids"):
         session.run(f"DELETE FROM {table} WHERE {_in_hours(table)}", *bounds, hours=hours)
     set_aside = labels.remove_orphans(session, purged.select(["key"]))

@@ -36,6 +36,7 @@ _FIELD_OF_METRIC = {
     "calmon_auto_route_accuracy_ratio": "estimated_auto_route_accuracy",
     "calmon_confidence_ratio": "avg_top_confidence",
 }
+_ESTIMATES = ("ece_estimate", "ece_estimate_interval", "accuracy_estimate", "estimated_auto_route_accuracy")
 _FIELD_OF_DECISION = {"auto_route": "coverage", "clarify": "clarification_rate", "fallback": "fallback_rate"}
 _FIELD_OF_DIVERGENCE = {"class_mix": "kl_divergence_vs_train", "confidence": "confidence_kl", "margin": "margin_kl"}
 
@@ -124,18 +125,25 @@ class _Exporter(Collector):
         cached = self._cached
         if cached is None or cached.sums_version != sums_version or now - cached.time > _CACHE_SECONDS:
             snapshot = service.evaluator.snapshot(now)
-            points = [point for name in judged_models(snapshot) for point in _model_points(Context(snapshot, name))]
+            until = service.published_until(now)
+            names = judged_models(snapshot)
+            points = [point for name in names for point in _model_points(Context(snapshot, name), until(name))]
             cached = self._cached = _CachedPoints(now, sums_version, points)
         return cached.points
 
 
-def _model_points(context: Context) -> Iterator[Point]:
+def _model_points(context: Context, until: int | None) -> Iterator[Point]:
+    """The last window's figures. If hours from `until` on are immature, the estimates are of the window before it."""
     model = context.model
     name = context.name
     slicings = context.snapshot.config.slicings
     cube = context.periods([WINDOW_HOURS], [*slicings, CLASS_FIELD, STEP, MARGIN], labelled=False)
     shifts = shift_figures(cube, model.classes if model else (), model.state.prior if model else {}, context.reference)
     row = next(records(figures(cube.overall) | shifts))
+    if until is not None:
+        cube = context.snapshot.history.cube(name, slicings, [until - WINDOW_HOURS, until], context.served)
+        mature = next(records(figures(cube.overall)))
+        row |= {field: mature[field] for field in _ESTIMATES}
     for metric, field in _FIELD_OF_METRIC.items():
         yield metric, (name,), row[field]
     if row["ece_estimate_interval"]:

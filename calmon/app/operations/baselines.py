@@ -28,7 +28,10 @@ _ACCEPTED_HOURS = 48
 def baseline(service: Service, now: float, artifact: Artifact, reference: Reference, replace: bool = False) -> Artifact:
     """Record a baseline that a command has worked out from a validation file."""
     with service.registry.change(artifact.model_version, now) as change:
-        return change.baseline(artifact, reference, replace)
+        recorded = change.baseline(artifact, reference, replace)
+    # Other classes change who was right, and so what each source of labels seems to report.
+    service.screen_sources(now)
+    return recorded
 
 
 @operation("POST", "/local/baseline/window")
@@ -42,7 +45,7 @@ def baseline_from_window(
 ) -> Artifact:
     """Make the active calibrator's own traffic the reference. `artifact` is for a model that has none yet."""
     name = service.model_name(model_version)
-    edges = service.window(name, start, end, _DEFAULT_WINDOW_HOURS, now)
+    edges = service.mature_window(name, start, end, _DEFAULT_WINDOW_HOURS, now)
     has_baseline = name in service.catalog.versions
     if artifact and has_baseline:
         raise CalmonError(f"{name} has a baseline, so leave out --classes and --temperature")

@@ -23,7 +23,8 @@ def hourly(
 ) -> list[HourlyRecord]:
     """One record for each UTC hour and model version that has requests."""
     name = model_version and service.model_name(model_version)
-    return hourly_records(service.pipeline.history, service.catalog, service.database, name, *hours_between(start, end))
+    until = service.published_until(now)
+    return hourly_records(service.history, service.catalog, service.database, until, name, *hours_between(start, end))
 
 
 @operation("GET", "/v1/metrics", results=[list[RangeRecord], list[SegmentRecord], list[LabelSourceRecord]])
@@ -38,7 +39,10 @@ def metrics(
     """The hourly figures and more over a range, for each model version or each value of `by`."""
     name = model_version and service.model_name(model_version)
     pipeline = service.pipeline
-    reports = range_reports(pipeline.history, pipeline.catalog, pipeline.settings, name, *hours_between(start, end))
+    until = service.published_until(now)
+    reports = range_reports(
+        pipeline.history, pipeline.catalog, pipeline.settings, until, name, *hours_between(start, end)
+    )
     if not by:
         return [report.overall(service.config, service.database) for report in reports]
     if by == LABEL_SOURCE_FIELD:

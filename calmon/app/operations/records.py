@@ -8,6 +8,7 @@ from calmon.data.parsed import Parsed
 from calmon.errors import CalmonError
 from calmon.monitor import quarantine_replay
 from calmon.monitor.labelled import labelled_window
+from calmon.monitor.outcomes import set_aside
 from calmon.schemas.records import Counts
 from calmon.schemas.responses import Cleared, QuarantinedRecord
 from calmon.schemas.times import HOUR, iso
@@ -25,7 +26,7 @@ def export(
     from calmon.reports.export import export_labelled
 
     name = service.model_name(model_version)
-    edges = service.window(name, start, end, 24 * service.config.refit.window_days, now)
+    edges = service.mature_window(name, start, end, 24 * service.config.refit.window_days, now)
     return export_labelled(service.history, service.catalog, service.pipeline.settings, name, *edges)
 
 
@@ -54,6 +55,14 @@ def ingest(service: Service, now: float, batches: list[bytes]) -> dict[str, Coun
     return service.pipeline.apply([Parsed.unpack(batch) for batch in batches], now)
 
 
+@operation("POST", "/local/screen")
+def screen(service: Service, now: float) -> list[str]:
+    """Look for sources of labels that select on the outcome, and describe each one that is set aside."""
+    service.screen_sources(now)
+    settings = service.pipeline.settings
+    return [f"{name}: {found.description}" for name in settings.biased for found in set_aside(settings, name)]
+
+
 @operation("GET", "/local/unmatched")
 def unmatched(service: Service, now: float, received_since: float) -> dict[str, Any]:
     """How many labels have no request, with examples of both kinds of id; and the signs of reused ids."""
@@ -69,7 +78,7 @@ def sample(
 
     name = service.model_name(model_version)
     if start:
-        edges = service.window(name, start, end, service.config.refit.hold_hours, now)
+        edges = service.mature_window(name, start, end, service.config.refit.hold_hours, now)
     else:
         edges = _recent_window(service, name, end, now)
     window = labelled_window(service.history, service.pipeline.aggregator, name, edges)
@@ -84,7 +93,7 @@ def _recent_window(service: Service, name: str, end: str | None, now: float) -> 
     most_hours = 24 * settings.window_days
     hours = settings.hold_hours
     while True:
-        edges = service.window(name, None, end, hours, now)
+        edges = service.mature_window(name, None, end, hours, now)
         labels = service.history.cube(name, [], edges, flat=True).overall.labels.sum()
         if hours >= most_hours or labels >= _SAMPLE_LABELS_FACTOR * settings.min_labels:
             return edges

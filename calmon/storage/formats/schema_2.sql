@@ -33,6 +33,9 @@ CREATE TABLE sampled_ids (
     model_version VARCHAR NOT NULL, request_id VARCHAR NOT NULL
 );
 
+-- The lowest keys of each recently purged hour. Each stands for `weight` requests.
+CREATE TABLE purged_ids (key UBIGINT NOT NULL, hour BIGINT NOT NULL, weight DOUBLE NOT NULL);
+
 -- The class names in the records of versions that have no baseline. An empty name says that the version was seen.
 CREATE TABLE seen_classes (model_version VARCHAR NOT NULL, name VARCHAR NOT NULL);
 CREATE TABLE vocabulary (field VARCHAR NOT NULL, value VARCHAR NOT NULL);
@@ -47,7 +50,8 @@ CREATE TABLE quarantine_bytes (id BIGINT NOT NULL, piece INTEGER NOT NULL, bytes
 
 ---------- Derived: worked out again when a baseline or the config changes ----------
 
--- Each label with each request that it belongs to. Of a request's labels, the `latest` one is in the sums.
+-- Each label with each request that it belongs to. Of a request's labels, the `latest` one is in the sums;
+-- that is the latest that counts, if any does.
 CREATE TABLE matches (
     serial BIGINT NOT NULL, key UBIGINT NOT NULL, time BIGINT NOT NULL, model_version VARCHAR NOT NULL,
     label_time BIGINT NOT NULL, last_time BIGINT, dated BOOLEAN, label VARCHAR NOT NULL, source VARCHAR,

@@ -1,0 +1,87 @@
+"""What labels say of their requests: which of them count, what silence stands for, and who was right."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calmon.calibration.sample import NO_VALUE, Categories
+from calmon.calibration.scores import Array
+from calmon.data.catalog import Group, ModelVersion
+from calmon.data.columns import ABSENT, POOLED, categories
+from calmon.monitor.classes import canonical, class_indices, class_of, fold
+from calmon.schemas.config import AggregateSettings, BiasedSource
+
+
+class Outcomes(NamedTuple):
+    """Each row's label, beside its prediction."""
+
+    label: Categories
+    truth: Array
+    """The label's class, or -1."""
+    correct: Array
+    named: Array
+    """Whether the prediction has a name. Otherwise it is neither right nor wrong."""
+
+    @classmethod
+    def of(cls, label: Categories, top: Categories, classes: tuple[str, ...]) -> "Outcomes":
+        """Compare labels with predictions: as classes, or by their folded names where no classes are known."""
+        label = canonical(label, classes)
+        truth = class_of(label, classes)
+        if classes:
+            correct = (truth >= 0) & (truth == class_of(top, classes))
+        else:
+            folded = Categories.of(map(fold, [*label.names, *top.names])).codes
+            correct = folded[label.codes] == folded[len(label.names) + top.codes]
+        named = np.array([name not in (ABSENT, POOLED) for name in top.names])[top.codes]
+        return cls(label, truth, correct, named)
+
+
+def set_aside(settings: AggregateSettings, model_version: str) -> list[BiasedSource]:
+    """The sources that were found to select on the outcome, but for those that the config lists."""
+    listed = set(map(fold, [*settings.trust_sources, *settings.exclude_sources]))
+    return [found for found in settings.biased.get(model_version, ()) if fold(found.source) not in listed]
+
+
+def counts(source: str, model_version: str, settings: AggregateSettings) -> bool:
+    """Whether a source's labels count for a model version: it is neither excluded nor set aside."""
+    if fold(source) in map(fold, settings.exclude_sources):
+        return False
+    return all(found.source != (source or NO_VALUE) for found in set_aside(settings, model_version))
+
+
+def counted(rows: pa.Table, settings: AggregateSettings) -> Array:
+    """`counts` for each row, by its `source` and its `model_version`."""
+    if not len(rows) or not (settings.exclude_sources or settings.biased):
+        return np.ones(len(rows), bool)
+    sources = categories(rows["source"])
+    versions = categories(rows["model_version"])
+    table = np.array([[counts(source, version, settings) for source in sources.names] for version in versions.names])
+    return table[versions.codes, sources.codes]
+
+
+def states_silence(settings: AggregateSettings, model_version: str, model: ModelVersion | None) -> bool:
+    """Whether silence stands for a label. A `silence_class` is not meant for a model that lacks that class."""
+    terms = settings.label_terms(model_version)
+    if terms.silence_class and model:
+        return bool(class_indices([terms.silence_class], model.classes)[0] >= 0)
+    return terms.states_silence
+
+
+def assumed_labels(group: Group, settings: AggregateSettings) -> Categories | None:
+    """What silence says of each complete row, or `ABSENT`. None if it says nothing of any."""
+    if not settings.states_any_silence:
+        return None
+    versions = categories(group.rows["model_version"])
+    top = categories(group.rows["top"])
+    names = [*top.names, ABSENT]
+    codes = np.full(len(group.rows), len(top.names))
+    stated = [code for code, name in enumerate(versions.names) if states_silence(settings, name, group.model)]
+    for code in stated:
+        rows = versions.codes == code
+        if silence_class := settings.label_terms(versions.names[code]).silence_class:
+            codes[rows] = len(names)
+            names.append(silence_class)
+        else:
+            codes[rows] = top.codes[rows]
+    return Categories(codes, names).renamed(names) if stated else None
