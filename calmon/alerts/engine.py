@@ -8,9 +8,10 @@ from urllib.parse import urlencode
 
 from msgspec.structs import replace
 
-from calmon.alerts.context import Context, Snapshot
+from calmon.alerts.context import Context
 from calmon.alerts.rules.rule import Finding, Rule, Verdict
 from calmon.alerts.rules.slices import ALL_CLASSES
+from calmon.alerts.snapshot import Snapshot
 from calmon.schemas import limits
 from calmon.schemas.alerts import Alert, State, alert_key
 from calmon.schemas.times import DAY, HOUR, iso, parse_time

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Mapping
 
-from calmon.alerts.context import Snapshot
 from calmon.alerts.engine import Evaluation
 from calmon.alerts.memory import Memory
 from calmon.alerts.rules.table import configured_rules
+from calmon.alerts.snapshot import Snapshot
 from calmon.alerts.store import AlertStore
 from calmon.data.catalog import Catalog
 from calmon.data.history import History

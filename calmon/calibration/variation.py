@@ -16,9 +16,9 @@ from calmon.calibration.scores import Array, ratio
 
 DAY = 24
 WEEK = 7 * DAY
-SHORT_STEP = 3
-"""Hours that stand in for a day in a young series: enough to hold some labels, and the first day has several."""
 
+# The hours that stand in for a day in a young series: enough to hold some labels, and the first day has several.
+_SHORT_STEP = 3
 # With fewer days than this, their spread says too little.
 _FEWEST_DAYS = 4
 # A window is compared with those 1, 2 and 3 steps before it. Near ones share any slow drift, which so stays a signal.
@@ -120,8 +120,8 @@ class Variation:
     """The usual variation of a series' figures. `start` is the hour, since the epoch, of its first row.
 
     The last `recent_hours` are left out, as they may hold the change that is being judged. A young series has nothing
-    to spare, and is judged on all its short steps, of which a change moves only one or two. Labels are few, and show
-    unsteadiness late, so their series is not `may_be_steady` once the requests themselves have shown it.
+    to spare, and is judged on all its short steps, of which a change moves only one or two. A figure can take weeks to
+    show that it varies, so its series is not `may_be_steady` once the traffic has shown that in another.
     """
 
     def __init__(self, series: Series, start: int, recent_hours: int, may_be_steady: bool = True) -> None:
@@ -131,7 +131,7 @@ class Variation:
         self._series = series
         self._start = start
         self._may_be_steady = may_be_steady
-        self._step = SHORT_STEP if is_young else DAY
+        self._step = _SHORT_STEP if is_young else DAY
         self._learned: dict[int, tuple[Array, float]] = {}
         self._patterns: dict[int, Array] = {}
         kept = series.eras >= 0
@@ -219,10 +219,10 @@ class Variation:
             return np.zeros(self._series.sums.shape[1])
         apart = math.ceil(hours / self._step) * self._step
         lags = [WEEK] if self._period == WEEK else [apart * lag for lag in _LAGS]
-        steps = self._steps(hours, lags, stride=min(hours, SHORT_STEP))
+        steps = self._steps(hours, lags, stride=min(hours, _SHORT_STEP))
         if not len(steps.seen):
             return np.zeros(self._series.sums.shape[1])
-        freedom = max(len(steps.seen) * min(hours, SHORT_STEP) / len(lags) / max(hours, self._step), 1)
+        freedom = max(len(steps.seen) * min(hours, _SHORT_STEP) / len(lags) / max(hours, self._step), 1)
         return np.maximum(steps.tail_inflation, 1) * (1 + _STUDENT_WIDENING / freedom) ** 2 - 1
 
     def _pattern(self, hours: int) -> Array:

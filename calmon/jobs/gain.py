@@ -28,8 +28,8 @@ class Noise(NamedTuple):
 def noise_of(context: Context, methods: Iterable[str], change_age: int = RECENT_HOURS) -> Noise:
     """The noise in the gains of some methods, learned from before a change of this age."""
     past = context.labelled_past
-    end = context.labelled_until()
-    daily_labels = context.labels_before(end)[-RECENT_HOURS:].sum() * DAY / RECENT_HOURS
+    end = context.labelled.end()
+    daily_labels = context.labelled.counts()[-RECENT_HOURS:].sum() * DAY / RECENT_HOURS
     left_out = max(min(change_age, past.hours // 2), RECENT_HOURS)
     inflation = past.inflation("gaps", DAY, end, daily_labels, left_out)[BINS:].max()
     if any(method != "temperature" for method in methods):

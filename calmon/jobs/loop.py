@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from calmon.alerts.context import Context, Snapshot
+from calmon.alerts.context import Context
 from calmon.alerts.engine import judged_models
 from calmon.alerts.evaluator import Evaluator
+from calmon.alerts.snapshot import Snapshot
 from calmon.jobs.probation import Probation
 from calmon.jobs.refitter import Refitter
 from calmon.jobs.registry import Registry

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.alerts.context import Context
+from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.calibration.assess import Assessment
 from calmon.calibration.fitting import predict
 from calmon.data.catalog import Activation, ModelVersion
@@ -43,7 +44,7 @@ class Probation:
             return None
         # Its days are counted on the requests whose labels are in, so late labels do not end it unseen.
         settings = snapshot.config.refit
-        end = context.labelled_until()
+        end = context.labelled.end()
         if min(snapshot.now, end * HOUR) - swap.time >= settings.probation_days * DAY:
             return None
         start = _first_hour(context, model, swap)
@@ -69,7 +70,7 @@ class Probation:
 
     def _take_look(self, context: Context, swap: Activation, start: int, end: int) -> bool:
         """Whether the labels from `start` to `end` call for another look. If so, that look is counted as taken."""
-        labels = float(context.labels_before(end)[start - end :].sum())
+        labels = float(context.labelled.counts()[start - end :].sum())
         key = (context.name, swap.time)
         last = self._last_looks.get(key, _Look(0, start))
         is_due = labels >= last.labels * _GROWTH or end >= last.end + _LOOK_HOURS

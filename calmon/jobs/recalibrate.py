@@ -56,8 +56,8 @@ def plan(
         return Plan(run)
     run.incumbent = model.active.calibrator_version
 
-    if not context.maturity.settled:
-        run.reason = context.maturity.explanation
+    if not context.labelled.maturity.settled:
+        run.reason = context.labelled.maturity.explanation
         return Plan(run)
 
     spans = _spans(context, settings)
@@ -104,8 +104,8 @@ def plan(
 
 def _spans(context: Context, settings: RefitSettings) -> Spans:
     """The window, and the shortest part of it that has labels enough; or else all of it."""
-    end = context.labelled_until()
-    hourly_labels = context.labels_before(end)
+    end = context.labelled.end()
+    hourly_labels = context.labelled.counts()
     window = 24 * settings.window_days
     lengths = range(settings.hold_hours, window, _GROWTH_HOURS)
     shortest = next((hours for hours in lengths if hourly_labels[-hours:].sum() >= settings.min_labels), window)

@@ -4,11 +4,12 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from calmon.alerts.context import Context, Snapshot
+from calmon.alerts.context import Context
 from calmon.alerts.engine import judged_models
 from calmon.alerts.evaluator import Evaluator
 from calmon.alerts.rules.rule import Rule, Verdict
 from calmon.alerts.rules.table import RULES
+from calmon.alerts.snapshot import Snapshot
 from calmon.jobs.recalibrate import Plan, plan
 from calmon.jobs.registry import Registry
 from calmon.jobs.runs import RunLog

@@ -30,7 +30,7 @@ def test_two_days_of_drift_outweigh_twelve_old_ones(rig):
     assert (run.outcome, run.temperature) == ("promoted", pytest.approx(BEST, rel=0.05))
     assert run.candidates[0].hours == 336 and run.candidates[0].temperature < 1.9
     assert run.before.ece > 0.1 and run.after.ece < 0.03
-    (notice,) = monitor.service.alert_store.events()
+    notice, _ = monitor.service.alert_store.events()
     assert notice.rule == "calibrator_promoted" and notice.details["expected_coverage"] == pytest.approx(
         run.after.coverage, abs=0.02
     )
@@ -96,9 +96,10 @@ def none_auto_routed(draw):
     ("changes", "reason"),
     [
         ({"change": None}, "No temperature is materially better"),
-        ({"label_rate": 0.01}, "Too few labels"),
+        ({"label_rate": 0.004}, "Too few labels"),
         ({"change": drift_from(42)}, "hours old"),
-        ({"change": drift_from(22, 2.5, until=46)}, "only part of"),
+        ({"change": drift_from(22, 2.5, until=46)}, "may be a passing change"),
+        ({"change": drift_from(4, 2.5, until=60)}, "only part of"),
         ({"change": drift_from(0, 2.2, where=("traffic_source", "app"))}, "traffic_source is app"),
         ({"change": none_auto_routed, "label_rate": 1}, "no usable label"),
     ],
@@ -141,9 +142,8 @@ def test_two_refits_at_once_promote_once(rig):
     end = monitor.send(DRIFTED)
     with ThreadPoolExecutor() as pool:
         outcomes = pool.map(lambda _: monitor.service.refitter.refit(MODEL, end).outcome, range(3))
-    assert (
-        sorted(outcomes) == ["kept", "kept", "promoted"] and len(monitor.pipeline.catalog.model(MODEL).artifacts) == 2
-    )
+    assert sorted(outcomes) == ["kept", "kept", "promoted"]
+    assert [row["status"] for row in monitor.call("GET", "/v1/calibrators")][1:] == ["active", "proposed"]
 
 
 def test_a_promotion_is_all_or_nothing(rig, monkeypatch):

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.alerts.context import Context
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
+from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.data.catalog import CalibratorFilter
 from calmon.data.columns import ABSENT
 from calmon.data.serving import awaits_sign, no_sign_reason

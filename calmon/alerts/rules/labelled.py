@@ -107,7 +107,9 @@ def calibration_shift(context: Context, rule: Rule, reference: Reference) -> Fin
     doubtful = evidence < rule.sigmas - _SHIFT_CLEAR_SIGMAS_SHORT
     slight = sizes < _SHIFT_CLEARS_AT * rule.limit
     clear = (doubtful | slight).all()
-    best = len(spans) - 1 if clear else int(evidence.argmax())
+    best = int(evidence.argmax())
+    if clear:  # it quotes the calmer of the whole window and its newer part
+        best = min(range(len(spans))[-2:], key=lambda i: sizes[i] if now.labels[i] >= rule.min_labels else np.inf)
     size = float(sizes[best])
     summary = (
         f"In the last {context.seen(spans[best])} hours, the gap between confidence and accuracy moved by {size:.3f} "

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.alerts.context import Context
 from calmon.alerts.rules.rule import Rule
+from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.calibration.estimates import Estimate
 from calmon.calibration.evidence import Gaps
 from calmon.calibration.scores import Array, ratio

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.alerts.context import Context
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
+from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.calibration.scores import Array
 from calmon.schemas.times import HOUR
 
@@ -15,6 +16,8 @@ _FEWEST_RECORDS = 20
 # The usual gaps are known after half a day of steady records, or after two days, which hold a nightly batch twice.
 _SETTLED_ACTIVE_HOURS = 12
 _SETTLED_HOURS = 48
+# From the first hour of a day to its last.
+_NIGHT_SEEN_HOURS = 23
 # A silence is unusual once a whole batch has been missed, with some hours to spare for one that runs late.
 _GAP_FACTOR = 2
 _GAP_SPARE_HOURS = 2
@@ -76,7 +79,9 @@ def traffic_missing(context: Context, rule: Rule) -> Iterator[Finding]:
     # Logs that are shipped in batches have gaps in their arrival, though not in their times.
     if shipping := _silence(context, context.snapshot.arrivals.requests):
         silence = silence._replace(longest_gap=max(silence.longest_gap, shipping.longest_gap))
-    finding = _judge_silence(rule, silence, "requests")
+    # Until requests have come for a day, a silence may be the first night.
+    has_seen_a_night = np.ptp(np.flatnonzero(requests)) >= _NIGHT_SEEN_HOURS or silence.hours >= _SETTLED_ACTIVE_HOURS
+    finding = _judge_silence(rule, silence._replace(settled=silence.settled and bool(has_seen_a_night)), "requests")
     if _has_moved(requests, context.snapshot.timeline.requests.sum(0)):
         finding = Finding(Verdict.CLEAR, "Its traffic has moved to another model version.")
     yield finding

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.alerts.context import Context
 from calmon.alerts.rules.reference import interval_around
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.alerts.rules.window import window_of
+from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.calibration.estimates import Z95, Estimate
 from calmon.calibration.scores import Array
 from calmon.calibration.thresholds import Curve
@@ -36,8 +37,8 @@ def accuracy_drop(context: Context, rule: Rule) -> Iterator[Finding]:
         yield Finding(Verdict.UNKNOWN)
         return
     good = context.model.level.overall
-    end = context.labelled_until()
-    block_hours = _block_hours(context.labels_before(end), rule)
+    end = context.labelled.end()
+    block_hours = _block_hours(context.labelled.counts(), rule)
     hours = _BLOCKS * block_hours
     cells = context.snapshot.history.cube(context.name, [], range(end - hours, end + 1, block_hours)).overall
     blocks = Estimate(cells)

@@ -135,20 +135,23 @@ def distribution_shift(context: Context, rule: Rule, reference: Reference) -> Fi
     categories = int(is_used.sum())
     sizes = np.maximum(totals, 1)
 
+    def by_sampling(sigmas: float) -> Array:
+        return np.array([kl_noise(categories, size, expected_size, sigmas) for size in sizes])
+
     def usual_noise(i: int, sigmas: float) -> float:
         inflation = context.inflation(measure, spans[i], rule.sigmas)
         return kl_noise(categories, sizes[i], expected_size, sigmas, inflation[is_used[: len(inflation)]])
 
-    # Sampling alone gives some KL, and much where there are many classes, so the figure is what is beyond that.
-    by_chance = np.array([kl_noise(categories, size, expected_size, 0) for size in sizes])
-    beyond_chance = np.maximum(kl - by_chance, 0)
-    excess = np.where(enough, kl - [usual_noise(i, rule.sigmas) for i in range(len(spans))], -np.inf)
+    excess = np.where(enough, kl - by_sampling(rule.sigmas), -np.inf)
     calm = _KL_CLEARS_AT * rule.limit
-    clear = (excess < calm).all() and kl[-1] - kl_noise(categories, sizes[-1], expected_size, _KL_CLEAR_SIGMAS) < calm
+    clear = (excess < calm).all() and kl[-1] - by_sampling(_KL_CLEAR_SIGMAS)[-1] < calm
+    breach = any(kl[i] - usual_noise(i, rule.sigmas) > rule.limit for i in range(len(spans)) if excess[i] > rule.limit)
     best = len(spans) - 1 if clear else int(excess.argmax())
+    # Sampling alone gives some KL, and much where there are many classes, so the figure is what is beyond that.
+    by_chance = min(by_sampling(0)[best], kl[best])
     summary = (
         f"Over {context.seen(spans[best])} h, the {measure.replace('_', ' ')} histogram is at a KL of {kl[best]:.3f} "
-        f"from the reference, of which sampling explains {min(by_chance[best], kl[best]):.3f}."
+        f"from the reference, of which sampling explains {by_chance:.3f}."
     )
     if measure == "class_mix":
         summary += " " + _biggest_move(context.model.classes, counts[best], expected)
@@ -156,9 +159,9 @@ def distribution_shift(context: Context, rule: Rule, reference: Reference) -> Fi
     kl_sd = (2 * max(kl[best], 0) * (1 / totals[best] + 1 / expected_size)) ** 0.5
     half_width = usual_noise(best, Z95) + Z95 * kl_sd
     return Finding(
-        verdict(excess[best] > rule.limit, clear),
+        verdict(breach, clear),
         summary,
-        value=beyond_chance[best],
+        value=kl[best] - by_chance,
         interval=(max(kl[best] - half_width, 0), kl[best] + half_width),
         labels=cube.overall[best].labels.sum(),
         cites_reference=True,

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.alerts.context import Context
 from calmon.alerts.rules.rule import Rule
+from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.calibration.estimates import Estimate
 from calmon.data.cube import OVERALL, Cube
 
@@ -22,7 +23,7 @@ class Window(NamedTuple):
 
 def window_of(context: Context, rule: Rule, field: str = OVERALL) -> Window:
     """The rule's window, doubled while it has few labels."""
-    labels = context.labels_before(context.labelled_end, context.served)
+    labels = context.labelled.counts(context.served)
     hours = rule.window_hours
     while labels[-hours:].sum() < _AMPLE_LABELS_FACTOR * rule.min_labels and 2 * hours <= LOOKBACK_HOURS:
         hours *= 2

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from calmon.alerts.context import LOOKBACK_HOURS, Context
+from calmon.alerts.context import Context
+from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.app.operations.operation import Time, operation
 from calmon.app.service import Service
 from calmon.data.catalog import Reference
@@ -91,7 +92,7 @@ def accept(
 def _last_labelled_hours(context: Context) -> tuple[int, int]:
     """The last two days whose labels are in, or more days if they have too few."""
     end = context.labelled_end
-    labels = context.labels_before(end, context.served)
+    labels = context.labelled.counts(context.served)
     lengths = range(_ACCEPTED_HOURS, LOOKBACK_HOURS, 24)
     hours = next((hours for hours in lengths if labels[-hours:].sum() >= _FEWEST_LABELS), LOOKBACK_HOURS)
     return end - hours, end

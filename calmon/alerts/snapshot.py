@@ -1,0 +1,83 @@
+"""The state that one pass of the rules sees."""
+
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from calmon.alerts.memory import Memory
+from calmon.calibration.scores import Array
+from calmon.data.catalog import CalibratorFilter, Catalog
+from calmon.data.history import ALL_TRAFFIC, Arrivals, History, Timeline
+from calmon.schemas.alerts import Alert
+from calmon.schemas.config import Config
+from calmon.schemas.runs import Run
+from calmon.schemas.times import hour_after
+
+# Two weeks: the refit's default window, and long enough to hold a weekly pause twice.
+LOOKBACK_HOURS = 14 * 24
+
+
+class HourlyTraffic(NamedTuple):
+    """One model version's requests and their labels in each hour, oldest first."""
+
+    requests: Array
+    labels: Array
+
+    @classmethod
+    def of(cls, timeline: Timeline, name: str, served: CalibratorFilter = ALL_TRAFFIC) -> "HourlyTraffic":
+        """Its part of a timeline, by default under any calibrator."""
+        mine = np.array([model == name and served.includes(logged) for model, logged in timeline.names], float)
+        return cls(mine @ timeline.requests, mine @ timeline.labels)
+
+    @property
+    def totals(self) -> tuple[float, float]:
+        """All its requests, and all its labels."""
+        return float(self.requests.sum()), float(self.labels.sum())
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The state at one moment, which all model versions share. `alerts` is updated as each rule is evaluated."""
+
+    now: float
+    config: Config
+    history: History
+    catalog: Catalog
+    alerts: Mapping[str, Alert]
+    runs: Mapping[str, Run]
+    """The latest refit of each model version."""
+    events: Callable[[str, float], Iterable[Alert]]
+    """A model version's alerts as they fired and resolved, since a time."""
+    memory: Memory
+    _timelines: dict[tuple[int, int], Timeline] = field(default_factory=dict)
+
+    def with_state(self, catalog: Catalog, alerts: Mapping[str, Alert]) -> "Snapshot":
+        """The same moment with another catalog and alerts, keeping what was already read."""
+        snapshot = copy(self)
+        vars(snapshot).update(catalog=catalog, alerts=alerts)
+        return snapshot
+
+    @cached_property
+    def end(self) -> int:
+        """Where the lookback ends: at the end of the hour that is under way."""
+        return hour_after(self.now)
+
+    @property
+    def timeline(self) -> Timeline:
+        """The lookback's requests and labels, by the hour of the request."""
+        return self.timeline_of(self.end - LOOKBACK_HOURS, self.end)
+
+    def timeline_of(self, start: int, end: int) -> Timeline:
+        """The same for any range of hours."""
+        if (start, end) not in self._timelines:
+            self._timelines[start, end] = self.history.timeline(start, end)
+        return self._timelines[start, end]
+
+    @cached_property
+    def arrivals(self) -> Arrivals:
+        """The lookback's records, by the hour in which they were received."""
+        return self.history.arrivals(self.end - LOOKBACK_HOURS, self.end)
