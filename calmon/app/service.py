@@ -7,6 +7,7 @@ from typing import Any
 
 from calmon.alerts.rules.table import configured_rules
 from calmon.errors import CalmonError, NotFoundError, UnavailableError
+from calmon.jobs.adoption import AdoptionSigns
 from calmon.jobs.monitor import Monitor
 from calmon.monitor.inbox import Inbox
 from calmon.monitor.pipeline import Pipeline
@@ -34,6 +35,7 @@ class Service(Monitor):
             config = pipeline.settings.with_terms(config)
         super().__init__(pipeline, pipeline.history, config, None if read_only else folder.path)
         self.inbox = Inbox(pipeline)
+        self.adoption_signs = AdoptionSigns(pipeline)
         if config_path and not read_only:
             pipeline.use_settings(AggregateSettings.of(config))
         self.runtime: Callable[[], dict[str, Any]] = dict
@@ -45,6 +47,7 @@ class Service(Monitor):
         if not self._read_only:
             with suppress(UnavailableError):
                 self.inbox.join_waiting(now, _JOIN_PATIENCE_SECONDS)
+                self.adoption_signs.read_confidences(now)
 
     def recover(self) -> None:
         """Open the database again after DuckDB has given up on it, and trust only what is on disk."""

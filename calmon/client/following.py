@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("calmon.router")
 TIMEOUT_SECONDS = 2.0
 """Short, since a service that is starting waits this long for a silent monitor before it takes the cache."""
+ROUTER_HEADER = "Calmon-Router"
+"""Tells the monitor that whoever fetches a calibrator is going to serve it."""
 _DIGEST_CHARACTERS = 32  # 128 bits of a SHA-256: too many to collide by chance
 _QUOTED_CHARACTERS = 200  # of an error's body, which may be a proxy's whole page
 
@@ -34,7 +36,9 @@ class Follower:
             import httpx  # slow to import, and a router that follows a file has no use for it
 
             token = token or os.environ.get("CALMON_READ_TOKEN") or os.environ.get("CALMON_TOKEN")
-            headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+            headers = {ROUTER_HEADER: "1"}
+            if token:
+                headers["Authorization"] = f"Bearer {token.strip()}"
             self._client = httpx.Client(headers=headers, timeout=TIMEOUT_SECONDS)
             self._source = f"{str(source).rstrip('/')}/v1/calibrators/{quote(model_version, safe='')}/active"
         else:

@@ -54,6 +54,8 @@ class Activation(Struct, frozen=True):
     kind: Literal["baseline", "promotion", "rollback"]
     automatic: bool = False
     reason: str = ""
+    served_from: float | None = None
+    """The first sign that it is served, for requests that do not log their calibrator."""
 
 
 class VersionState(Struct, frozen=True):

@@ -37,7 +37,7 @@ def confirmed_turns(model: ModelVersion) -> list[Turn]:
 
 
 def _served_from(step: Activation) -> float | None:
-    return step.time if step.kind == "baseline" else None
+    return step.time if step.kind == "baseline" else step.served_from
 
 
 def awaits_sign(model: ModelVersion) -> bool:

@@ -26,6 +26,7 @@ from calmon.web.exporter import registry_for
 from calmon.web.ingest import IngestEndpoint
 from calmon.web.openapi import description
 from calmon.web.pages import dashboard_routes
+from calmon.web.router_fetches import RouterFetches, is_router
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -41,6 +42,7 @@ class Api:
         self._service = daemon.service
         self._guard = guard
         self._metrics = registry_for(daemon)
+        self._router_fetches = RouterFetches(daemon.service, daemon.clock)
 
     def application(self) -> Starlette:
         """Build the ASGI application."""
@@ -77,9 +79,11 @@ class Api:
         if (content := self._service.registry.published.get(name)) is None:
             raise NotFoundError(f"model version {name!r} has no baseline; record one with `calmon baseline`")
         headers = {"ETag": etag_of(content), "Cache-Control": "no-cache"}
-        if headers["ETag"] in request.headers.get("if-none-match", ""):
-            return Response(None, 304, headers)
-        return Response(content, 200, headers, "application/json")
+        has_current = headers["ETag"] in request.headers.get("if-none-match", "")
+        task = self._router_fetches.task_for(name, content) if is_router(request, has_current) else None
+        if has_current:
+            return Response(None, 304, headers, background=task)
+        return Response(content, 200, headers, "application/json", task)
 
     async def _healthz(self, request: Request) -> Response:
         return json_response(Liveness(alive=True))

@@ -1,10 +1,13 @@
 """A swap counts only where there is a sign that it is served."""
 
 import time
+from pathlib import Path
 
+import httpx
 import pytest
 
-from tests.support.processes import cli, cli_json
+from calmon import Router
+from tests.support.processes import Daemon, cli, cli_json, eventually
 from tests.support.traffic import HOUR, MODEL, START, Traffic, drift_from, write_jsonl
 
 LOGITS = ("logits",)
@@ -89,3 +92,50 @@ def test_the_commands_say_that_adoption_is_unknown(tmp_path):
     assert model_status()["adopted"] is None
     assert "no sign" in cli("status").output
     assert [run["outcome"] for run in cli_json("refit")] == ["kept"]
+
+
+def test_logged_confidences_show_when_the_swap_arrived(rig):
+    fields = LOGITS + CONFIDENCES
+    monitor, end, run = promoted(rig, fields)
+    monitor.send(Unnamed(fields, 10, end, digits=2))
+    status = go_on(monitor, Unnamed(fields, 24, end + 10 * HOUR, served_at=run.temperature, digits=2))
+    assert status["adopted"] == 1
+    assert not {"ece_high", "calibrator_not_adopted"} & monitor.firing()
+    swap = monitor.service.catalog.model(MODEL).state.activations[-1]
+    assert swap.served_from == pytest.approx(end + 10 * HOUR, abs=HOUR / 2)
+
+
+@pytest.mark.parametrize("fields", [LOGITS, CONFIDENCES])
+def test_a_fetch_ends_the_page_and_a_rollback_needs_its_own(rig, fields):
+    monitor, end, run = promoted(rig, fields)
+    monitor.service.adoption_signs.confirm(MODEL, monitor.service.catalog.model(MODEL).state.activations[-1], end)
+    monitor.restart()
+    assert go_on(monitor, Unnamed(fields, 24, end, served_at=run.temperature))["adopted"] == 1
+    assert not {"ece_high", "calibrator_not_adopted"} & monitor.firing()
+    monitor.call("POST", "/v1/rollback", end + 24 * HOUR)
+    status = go_on(monitor, Unnamed(fields, 3, end + 24 * HOUR, served_at=run.temperature))
+    assert status["adoption_unknown"] == "no_sign"
+    assert "calibrator_not_adopted" in monitor.firing()
+
+
+@pytest.mark.parametrize("router", ["Router", "poller"])
+def test_only_a_routers_fetch_counts_and_it_is_durable(tmp_path, router):
+    version = logs_around_a_swap(tmp_path / "logs")
+    with Daemon(Path("calmon-state")) as daemon:
+        url = f"{daemon.url}/v1/calibrators/{MODEL}/active"
+        polling = {"If-None-Match": httpx.get(url).headers["ETag"]}
+        assert httpx.get(url, headers=polling | {"User-Agent": "Mozilla/5.0"}).status_code == 304
+        cli("calibrators", "list")
+        assert "Adoption is unknown" in daemon.http.get("/calibrators").text
+        scraped = daemon.http.get("/metrics").text
+        assert 'reason="no_sign"} 1' in scraped
+        assert "calmon_calibrator_adopted_ratio" not in scraped
+        assert model_status()["adoption_unknown"] == "no_sign"
+        if router == "Router":
+            with Router.connect(daemon.url, MODEL, cache_dir=tmp_path / "cache") as connected:
+                assert connected.calibrator_version == version
+        else:
+            httpx.get(url, headers=polling)
+        eventually(lambda: model_status()["adopted"] is not None)
+        daemon.kill()
+    assert model_status()["adoption_unknown"] is None

@@ -74,3 +74,8 @@ def test_a_swap_restates_the_requests_that_are_dated_after_it(rig):
     before, after = monitor.hourly()
     assert (before["avg_top_confidence"], after["avg_top_confidence"]) == pytest.approx((0.787, 0.787), abs=1e-3)
     assert (after["labels"], after["ece_labelled"]) == (1, pytest.approx(0.787, abs=1e-3))
+    (model,) = monitor.pipeline.catalog.versions.values()
+    monitor.service.adoption_signs.confirm(model.name, model.state.activations[-1], START + 2 * HOUR)
+    before, after = monitor.hourly()
+    assert (before["avg_top_confidence"], after["avg_top_confidence"]) == pytest.approx((0.787, 0.452), abs=1e-3)
+    assert (after["labels"], after["ece_labelled"]) == (1, pytest.approx(0.452, abs=1e-3))
