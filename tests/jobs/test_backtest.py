@@ -80,6 +80,13 @@ def test_requests_whose_errors_are_still_to_come_are_left_out():
     assert "horizon" in result.scores["notes"][0]
 
 
+def test_a_source_that_was_set_aside_does_not_count():
+    traffic = Traffic(72, 1500, labelling="complaints")
+    result = backtest(traffic)
+    assert result.alerts("label_source_biased"), result
+    assert result.scores["nll_never_refitted"] == pytest.approx(true_nlls(traffic, result)[1], rel=0.2)
+
+
 def test_logs_without_logits_give_approximate_figures_and_say_so():
     traffic = DRIFTING.but(hours=72, with_logits=False)
     result = backtest(traffic)
