@@ -1,5 +1,8 @@
 """When simulated labels become a fair sample, and what is published until then."""
 
+import re
+import time
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -12,8 +15,8 @@ from calmon.data.history import ALL_TRAFFIC
 from calmon.data.maturity import maturity
 from calmon.schemas.config import Config
 from calmon.storage import published
-from tests.support.processes import cli, cli_json
-from tests.support.traffic import HOUR, MODEL, START, Traffic
+from tests.support.processes import Daemon, cli, cli_json
+from tests.support.traffic import HOUR, MODEL, START, Traffic, lines_of
 
 FIRST = START // HOUR
 DAY = 24
@@ -154,3 +157,17 @@ def test_an_hour_is_published_again_when_it_matures(rig):
         published.mark(transaction, published.changed_hours(transaction, FIRST + 4, {MODEL: FIRST + 1}, 10))
     assert not len(published.changed_hours(database, FIRST + 4, {MODEL: FIRST + 1}, 10))
     assert published.changed_hours(database, FIRST + 4, {MODEL: FIRST + 2}, 10)["hour"].to_pylist() == [FIRST + 1]
+
+
+def test_the_daemon_exports_the_estimates_of_its_latest_mature_hours(tmp_path):
+    hours = 10 * DAY
+    traffic = Traffic(hours, 40, 1.0, start=(time.time() // HOUR - hours) * HOUR, labelling="errors-first")
+    requests, labels, _ = traffic.tables()
+    cli(*traffic.baseline_arguments(traffic.write(tmp_path)))
+    with Daemon(tmp_path / "calmon-state") as daemon:
+        daemon.post("inferences", lines_of(requests))
+        daemon.post("feedback", lines_of(labels))
+        newest = daemon.get("/v1/hourly")[-DAY:]
+        exported = re.search(r"^calmon_accuracy_ratio\S+ (.+)$", daemon.http.get("/metrics").text, re.MULTILINE)
+    assert all(hour["accuracy_estimate"] is None for hour in newest)
+    assert float(exported[1]) == pytest.approx(newest[0]["avg_top_confidence"], abs=0.06)

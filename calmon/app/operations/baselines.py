@@ -69,7 +69,8 @@ def accept(
     """Accept recent accuracy and coverage at risk as the model's level. By default, those of the last two days."""
     name = service.model_name(model_version)
     service.catalog.model(name)
-    edges = service.window(name, start, end, _ACCEPTED_HOURS, now)
+    window = service.mature_window if start or end else service.window
+    edges = window(name, start, end, _ACCEPTED_HOURS, now)
     context = Context(service.evaluator.snapshot(min(now, edges[1] * HOUR)), name)
     if not (start or end):
         edges = _last_labelled_hours(context)
