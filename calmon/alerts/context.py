@@ -23,6 +23,10 @@ from calmon.schemas.times import HOUR, hour_of
 
 # Each rung is at most twice the one before, so some window fits a change of any age.
 _LADDER = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 168, 336)
+# A swap's reference is two days or more of the same varying traffic, which adds up to half of a day's variation.
+_AFTER_SWAP = 1.5
+# Labels that are at most this far behind are read with the requests, as the newest days are left out anyway.
+_PROMPT_HOURS = 12
 # Segments are ranked by a lower bound on ECE, so that noise names none. A notification has room for a few.
 _WORST_SEGMENT_SIGMAS = 2
 _WORST_SEGMENTS = 3
@@ -96,6 +100,8 @@ class Context:
     @cached_property
     def labelled_past(self) -> Past:
         """The last weeks whose labels are in."""
+        if self.snapshot.end - self.labelled.end() <= _PROMPT_HOURS:
+            return self.past
         return recalled_past(self.snapshot, self.name, self.labelled, needs_labels=True)
 
     @cached_property
@@ -115,7 +121,10 @@ class Context:
             end, counts = self._labelled_counts if needs_labels else self._request_counts
             # Few lengths of window are learned, so that they can be kept.
             learned_hours = _LADDER[bisect_right(_LADDER, self.seen(hours)) - 1]
-            self._inflations[key] = past.inflation(figure, learned_hours, end, counts[-hours:].sum())
+            inflation = past.inflation(figure, learned_hours, end, counts[-hours:].sum())
+            if self.model and self.serving != self.model.state.baseline:
+                inflation = 1 + (inflation - 1) * _AFTER_SWAP
+            self._inflations[key] = inflation
         return self._inflations[key] if sigmas else np.ones_like(self._inflations[key])
 
     @cached_property
@@ -131,6 +140,8 @@ class Context:
 
         A segment is taken to vary by the same multiple of its sampling noise as the whole model.
         """
+        if not sigmas or self.labelled_past.is_steady("gaps"):
+            return estimate
         inflation = np.array([self.inflation("gaps", hours, sigmas) for hours in spans])
         return estimate.varying(np.expand_dims(inflation, tuple(range(1, estimate.labels.ndim))))
 

@@ -30,6 +30,10 @@ _DAYS_PER_FAULT = 21
 _FAULT_STEPS = 3
 # Once all the steps have shown more than chance, those without the faults need less evidence.
 _CALM_SIGMAS = 2.0
+# A change is a lasting one when all the hours after it differ by this much from all before, in day-to-day deviations.
+_LASTING_SIGMAS = 5
+# Its hour is known to about this many either way.
+_CHANGE_HOURS = 6
 # A handful of steps is the least that can show anything.
 _FEWEST_STEPS = 3
 # The evidence that steps, or times of day, differ by more than chance.
@@ -136,6 +140,9 @@ class Variation:
         self._patterns: dict[int, Array] = {}
         kept = series.eras >= 0
         self._running = [_running_total(column, kept) for column in series[:4]]
+        self._eras = series.eras
+        if not is_young:
+            self._eras = self._eras_around_lasting_change()
 
     def inflation(self, hours: int, end: int, count: float) -> Array:
         """For each figure, its variance over the `hours` before `end` as a multiple of its sampling variance.
@@ -149,6 +156,22 @@ class Variation:
         noise = np.sqrt(1 + excess * size)
         pattern = self._pattern(hours)[(end - 1 - self._start) % self._period] * size**0.5
         return (noise + _PATTERN_SHARE * pattern) ** 2
+
+    def _eras_around_lasting_change(self) -> Array:
+        """The eras, with a new one from where the figures changed for good, if they did. That is no variation."""
+        sums, variances, sizes, _ = self._running
+        splits = np.arange(DAY, len(self._eras) - DAY + 1)
+        before = ratio(1.0, sizes[splits], 0)[:, None]
+        after = ratio(1.0, sizes[-1] - sizes[splits], 0)[:, None]
+        change = sums[splits] * before - (sums[-1] - sums[splits]) * after
+        noise = variances[-1] / max(sizes[-1], 1) * (before + after)
+        daily = np.maximum(self._steps(DAY, [DAY], stride=DAY).inflation, 1)
+        squared_sigmas = ratio(change**2 * (before * after > 0), noise * daily, 0).max(1)
+        if squared_sigmas.max() < _LASTING_SIGMAS**2:
+            return self._eras
+        hours_after = np.arange(len(self._eras)) - splits[squared_sigmas.argmax()]
+        eras = np.where(hours_after < 0, self._eras, self._eras + self._eras.max() + 1)
+        return np.where((self._eras < 0) | (np.abs(hours_after) < _CHANGE_HOURS), -1, eras)
 
     @cached_property
     def is_steady(self) -> bool:
@@ -172,7 +195,7 @@ class Variation:
             return False
         # One figure may vary alone, and would be lost in the mean of many.
         varies = _is_beyond_chance(steps.inflation, len(steps.seen), sigmas_for(_SIGMAS, figures))
-        return not np.any(varies & _is_beyond_chance(calm.inflation, len(calm.seen), _CALM_SIGMAS))
+        return not np.any(varies & _is_beyond_chance(calm.inflation, len(calm.seen), sigmas_for(_CALM_SIGMAS, figures)))
 
     @cached_property
     def _period(self) -> int:
@@ -256,7 +279,7 @@ class Variation:
         last = np.arange(len(self._series.sizes))
         first = np.maximum(last + 1 - hours, 0)
         sums, variances, sizes, _ = (running[last + 1] - running[first] for running in self._running)
-        eras = self._series.eras
+        eras = self._eras
         busy_from = np.argmax(self._series.sizes > 0) if len(last) else 0
         is_whole = (last + 1 - hours >= busy_from) & (eras[first] == eras) & (sizes > 0)
         per_size = ratio(1.0, sizes, 0)[:, None]

@@ -18,7 +18,7 @@ from calmon.monitor.labelled import Labelled, labelled_window
 from calmon.schemas.artifact import Policy
 from calmon.schemas.config import RefitSettings
 from calmon.schemas.runs import Run
-from calmon.schemas.times import DAY, HOUR, iso
+from calmon.schemas.times import DAY, HOUR, hour_of, iso, parse_time
 
 # Longer than the default held-out span, so that the next promotion is judged on labels from after the rollback.
 COOLDOWN_DAYS = 3
@@ -86,7 +86,7 @@ def plan(
     promotion = None
     run.outcome = "kept"
     if ruling.promote:
-        candidate = _draft_of(run, result, model, aggregator)
+        candidate = _draft_of(run, result, spans, model, aggregator)
         if obstacle := _obstacle(model, result.method, settings, now):
             run.outcome = "proposed"
             run.reason += f" It is not promoted: {obstacle}."
@@ -109,7 +109,10 @@ def _spans(context: Context, settings: RefitSettings) -> Spans:
     window = 24 * settings.window_days
     lengths = range(settings.hold_hours, window, _GROWTH_HOURS)
     shortest = next((hours for hours in lengths if hourly_labels[-hours:].sum() >= settings.min_labels), window)
-    return Spans(end, window, shortest)
+    assert context.model
+    changed_at = context.model.active.evidence.get("changed_at")
+    longest = max(end - hour_of(parse_time(changed_at)), shortest) if changed_at else window
+    return Spans(end, window, shortest, longest)
 
 
 def _label_shortage(window: Labelled, held_out: int, recent_hours: int, needed: int) -> str | None:
@@ -160,10 +163,11 @@ def _alternatives(
     return drafts
 
 
-def _draft_of(run: Run, result: RefitResult, model: ModelVersion, aggregator: Aggregator) -> Draft:
+def _draft_of(run: Run, result: RefitResult, spans: Spans, model: ModelVersion, aggregator: Aggregator) -> Draft:
     evidence = {
         "window_start": run.window_start,
         "window_end": run.window_end,
+        "changed_at": iso((spans.end - result.change_age) * HOUR),
         "labels": run.labels,
         "before": run.before,
         "after": run.after,

@@ -37,6 +37,8 @@ class Spans(NamedTuple):
     window: int
     shortest: int
     """The least that is tested: the time that a change must last, or more where labels are few."""
+    longest: int
+    """The most that is tested. It does not reach back to before a change that was already swapped for."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class _Search:
         gains = []
         for hours in {min(spans.shortest * factor, spans.window) for factor in _PROBES}:
             gain = self._weights * (self._old_losses - self.fitter.losses(self._fit(1, hours), everything))
-            gains.append(np.bincount(self.age, gain).cumsum())
+            gains.append(np.bincount(self.age, gain)[: spans.longest + 1].cumsum())
         return max(int(np.max(gains, axis=0).argmax()), 1)
 
     def trial(self, hours: int) -> _Trial:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ Severity = Literal["page", "ticket"]
 State = Literal["ok", "too_little_data", "pending", "firing", "resolved"]
 
 _KEY_CHARACTERS = 16  # 64 bits of a SHA-256: short to read, and too many for a monitor's alerts to collide
+_KEYS_CACHED = 10_000  # every pass of the rules asks for the same few keys of each model version
 
 
 class Alert(Struct, kw_only=True):
@@ -82,7 +84,12 @@ class Notification(Alert, kw_only=True):
 
 def alert_key(rule: str, model_version: str, segment: dict[str, str]) -> str:
     """The `Alert.key` for these parts: a short hash that does not depend on the order of the segment's fields."""
-    identity = json.dumps([rule, model_version, sorted(segment.items())])
+    return _hashed(rule, model_version, tuple(sorted(segment.items())))
+
+
+@lru_cache(maxsize=_KEYS_CACHED)
+def _hashed(rule: str, model_version: str, segment: tuple[tuple[str, str], ...]) -> str:
+    identity = json.dumps([rule, model_version, segment])
     return hashlib.sha256(identity.encode()).hexdigest()[:_KEY_CHARACTERS]
 
 

@@ -15,6 +15,7 @@ from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.calibration.estimates import Z95, Estimate
 from calmon.calibration.scores import Array
 from calmon.calibration.thresholds import Curve
+from calmon.calibration.variation import WEEK
 from calmon.data.cube import STEP
 from calmon.reports.figures import risk_curve
 
@@ -32,27 +33,44 @@ _RISK_CLEAR_NOISE = 0.5
 
 
 def accuracy_drop(context: Context, rule: Rule) -> Iterator[Finding]:
-    """Accuracy has been under the accepted level by the limit, for the whole window and under any calibrator."""
+    """Accuracy has been under the accepted level by the limit, for the whole window and under any calibrator.
+
+    The model's usual variation excuses that for a while, but not for two weeks on end.
+    """
     if not context.model or not context.model.level.overall.known:
         yield Finding(Verdict.UNKNOWN)
         return
+    finding = _accuracy_over(context, rule, _block_hours(context.labelled.counts(), rule), allows_variation=True)
+    if finding.verdict is Verdict.HOLD and not context.firing(rule.name):
+        two_weeks = _accuracy_over(context, rule, LOOKBACK_HOURS // _BLOCKS, allows_variation=False)
+        finding = two_weeks if two_weeks.verdict is Verdict.BREACH else finding
+    elif finding.verdict is Verdict.CLEAR and context.firing(rule.name) and not context.labelled_past.is_steady("gaps"):
+        # Where days differ, two good ones are no recovery.
+        week = _accuracy_over(context, rule, WEEK // _BLOCKS, allows_variation=False)
+        finding = finding if week.verdict is Verdict.UNKNOWN else week
+    yield finding
+
+
+def _accuracy_over(context: Context, rule: Rule, block_hours: int, allows_variation: bool) -> Finding:
+    """The finding on a window of four blocks."""
+    assert context.model
     good = context.model.level.overall
     end = context.labelled.end()
-    block_hours = _block_hours(context.labelled.counts(), rule)
     hours = _BLOCKS * block_hours
     cells = context.snapshot.history.cube(context.name, [], range(end - hours, end + 1, block_hours)).overall
     blocks = Estimate(cells)
     now = Estimate(cells.combined(np.ones(_BLOCKS)))
     if not now.known or (blocks.labels < rule.min_labels).any():
-        yield Finding(Verdict.UNKNOWN, labels=now.labels)
-        return
-    (inflation,) = context.labelled_past.inflation("accuracy", hours, end, float(now.labels)) if rule.sigmas else [1]
-    own_sd = float(now.accuracy_sd * inflation**0.5)
+        return Finding(Verdict.UNKNOWN, labels=now.labels)
+    own_sd = float(now.accuracy_sd)
+    if allows_variation and rule.sigmas:
+        (inflation,) = context.labelled_past.inflation("accuracy", hours, end, float(now.labels))
+        own_sd *= inflation**0.5
     drop = float(good.accuracy - now.accuracy)
     block_drops = good.accuracy - blocks.accuracy
     ends_stand_out = (block_drops > min(rule.sigmas, _END_SIGMAS) * blocks.accuracy_sd)[[0, -1]].all()
     is_sure = drop > rule.sigmas * np.hypot(own_sd, good.accuracy_sd)
-    yield Finding(
+    return Finding(
         verdict(
             breach=is_sure and ends_stand_out and (block_drops >= rule.limit).all(),
             clear=drop < (1 - _ACCURACY_REGAINED) * rule.limit,
