@@ -41,9 +41,13 @@ class Evaluator:
         """Put a config in force. If its rules are faulty, this raises and the old one stays."""
         self.rules = configured_rules(config)
         self.config = config
-        self._memory = Memory()
+        self.forget()
         self.url = (config.server.public_url or f"http://{config.server.listen}").rstrip("/")
         """Where links in alerts lead."""
+
+    def forget(self) -> None:
+        """Drop what was learned from the past, as when that has been restated."""
+        self._memory = Memory()
 
     def snapshot(self, now: float) -> Snapshot:
         """What rules and jobs are handed, as of `now`."""

@@ -31,6 +31,8 @@ _SEGMENT_SIGMAS = 3.0
 _SURE_SIGMAS = 2
 # Where no calibrator helps, the held-out labels need only bear out what `ece_high` has already shown.
 _LIKELY_SIGMAS = 1
+# After a swap they must show it alone, as `ece_high` would, and are asked several times a day.
+_ALONE_SIGMAS = 3
 # A quarter is judged on a tenth of the labels that the whole span needs, which allows for quiet nights.
 _QUARTER_LABELS_DIVISOR = 10
 # While a gain is not yet proved, the job looks again four times a day.
@@ -69,6 +71,8 @@ class Gate:
     noise: Noise
     ece_high: bool
     ece_limit: float
+    was_swapped: bool
+    """Whether there was a swap since `ece_high` fired, so that the alert says nothing of the active calibrator."""
 
     def ruling(self) -> Ruling:
         """Decide on the refit."""
@@ -204,6 +208,8 @@ class Gate:
         left = self._varying(self.result.after)
         # While a helpful calibrator is in play, only ECE that is surely left over is worth a page.
         sigmas = _SURE_SIGMAS if helps else _LIKELY_SIGMAS
+        if self.was_swapped and not promote:
+            sigmas = _ALONE_SIGMAS
         if left.debiased - sigmas * left.sd <= self.ece_limit:
             return False
         if helps and not promote:

@@ -37,6 +37,7 @@ class Monitor:
         self.runs = RunLog(self.database)
         self.registry = Registry(pipeline, publish_in, self._announce)
         self.evaluator = Evaluator(config, judged, self.alert_store, lambda: pipeline.catalog, lambda: self.runs.latest)
+        pipeline.settings_listeners.append(self.evaluator.forget)
         self.refitter = Refitter(self.evaluator, self.registry, self.runs, lambda: pipeline.aggregator)
         self.screen = SourceScreen(pipeline, judged)
         self.loop = Loop(self.evaluator, self.refitter, self.registry, self.screen, lambda: pipeline.aggregator)

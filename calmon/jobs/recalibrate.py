@@ -75,7 +75,7 @@ def plan(
     def attempt(method: str) -> tuple[RefitResult, Ruling]:
         result = refit(window, model.active, method, spans, noise_of(context, [method]).inflation)
         noise = noise_of(context, [method], result.change_age)
-        return result, Gate(result, settings, spans, noise, ece_high, ece_limit).ruling()
+        return result, Gate(result, settings, spans, noise, ece_high, ece_limit, _was_swapped(context)).ruling()
 
     methods = [method for method in settings.methods if method in methods_for(window.sample)] or ["temperature"]
     result, ruling = max(map(attempt, methods), key=lambda tried: (tried[1].promote, tried[1].gain))
@@ -100,6 +100,15 @@ def plan(
     if ruling.escalate:
         run.outcome = "escalated"
     return Plan(run, promotion, tuple(proposals))
+
+
+def _was_swapped(context: Context) -> bool:
+    """Whether the active calibrator came after `ece_high` fired."""
+    alert = context.firing("ece_high")
+    if not (context.model and alert and alert.fired_at):
+        return False
+    step = context.model.state.activations[-1]
+    return step.kind != "baseline" and step.time >= parse_time(alert.fired_at)
 
 
 def _spans(context: Context, settings: RefitSettings) -> Spans:

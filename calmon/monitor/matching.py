@@ -81,20 +81,25 @@ def match(labels: pa.Table, scorings: pa.Table, rules: JoinRules) -> Matching:
     next_time = numbers(scorings["next_time"].fill_null(_NEVER))[pairs.scoring]
     model = models.of_versions(categories(scorings["model_version"]))[pairs.scoring]
 
+    def may_be_reused(marked: Array) -> Array:
+        """Which marked pairs have an id that a counter could have given."""
+        found = marked.copy()
+        found[marked] = ~flags(pc.match_substring_regex(labels["request_id"].take(pairs.label[marked]), _RANDOM_ID))
+        return found
+
     def is_apart(other: Array, marked: Array) -> Array:
         """Which marked pairs' requests are too far from `other` to be the same one."""
-        apart = marked & (np.abs(time - other) > _SHADOW_MS)
-        ids = labels["request_id"].take(pairs.label[apart])
-        apart[apart] = ~flags(pc.match_substring_regex(ids, _RANDOM_ID))
-        return apart
+        return may_be_reused(marked & (np.abs(time - other) > _SHADOW_MS))
 
     # A label that names a version is for that version's request.
-    possible = models.claims(labels, pairs.label, model)
+    possible = models.claims(labels, pairs.label, model, pairs.any(model == UNCLASSED))
     named = possible & _names_its_version(labels, scorings, pairs)
     possible &= ~is_apart(pairs.least(time, named), possible & pairs.any(named))
 
-    # A label cannot be for a request that came after it. If all did, its time says nothing.
+    # A label cannot be for a request that came after it. If all did, a clock is wrong, and its time says nothing.
     latest_time = _latest_request_times(labels)[pairs.label]
+    wrong_zone = np.where(pairs.any(possible & (time <= latest_time)), 0, _DAY_MS)
+    possible &= ~may_be_reused(possible & (time > latest_time + wrong_zone))
     latest_time[~pairs.any(possible & (time <= latest_time))] = _NEVER - 1
     in_time = possible & (time <= latest_time)
 
@@ -123,9 +128,12 @@ def _names_its_version(labels: pa.Table, scorings: pa.Table, pairs: _Pairs) -> A
 
 
 def _latest_request_times(labels: pa.Table) -> Array:
-    """The latest time that each label's request can have. A label at midnight exactly may have only a date."""
+    """The latest time that each label's request can have.
+
+    A label that is on the half hour exactly may have only a date, and so be at midnight in some time zone.
+    """
     times = numbers(labels["label_time"]) // 1000
-    return times + np.where(times % _DAY_MS == 0, _DAY_MS, _EARLY_MS)
+    return times + np.where(times % (HOUR_MS // 2) == 0, _DAY_MS, _EARLY_MS)
 
 
 def _matches(labels: pa.Table, requests: pa.Table, settings: AggregateSettings) -> pa.Table:

@@ -36,6 +36,8 @@ class Models:
     classes: Sequence[tuple[str, ...]] = ()
     declared: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The config's patterns of versions, by model name. These are the first models, in this order."""
+    has_unclassed: bool = field(default=False, compare=False)
+    """Whether some version is in no model yet."""
 
     @classmethod
     def of(
@@ -56,30 +58,32 @@ class Models:
             of_version={name: model for model, names in enumerate(members) for name in names},
             classes=[_classes_of(names, listed, catalog) for names in members],
             declared=declared,
+            has_unclassed=sum(map(len, members)) < len(listed),
         )
 
     def joins_differ_from(self, other: "Models") -> bool:
         """Whether a label could belong to other requests under `other`. With one model, it is always that model's."""
-        return self != other and max(len(self.classes), len(other.classes)) > 1
+        return self != other and max(len(each.classes) + each.has_unclassed for each in (self, other)) > 1
 
     def of_versions(self, versions: Categories) -> Array:
         """The model of each row's version."""
         return np.array([self._model_of(name) for name in versions.names], np.intp)[versions.codes]
 
-    def claims(self, labels: pa.Table, rows: Array, models: Array) -> Array:
+    def claims(self, labels: pa.Table, rows: Array, models: Array, beside_unclassed: Array) -> Array:
         """Whether the label at each of `rows` may be for the model beside it.
 
         A label that names a known model or version is for that model. Else it is for those that have its class, and
-        if none has, for any.
+        if none has, for any. But where a version with unknown classes scored the id too, which `beside_unclassed`
+        marks, a class that no model has is taken to be that version's.
         """
-        if len(self.classes) <= 1:
+        if not self.classes or (len(self.classes) == 1 and not beside_unclassed.any()):
             return np.ones(len(rows), bool)
         named = self._named(labels)[rows]
         label = categories(labels["label"])
         has_class = np.array([class_indices(label.names, classes) >= 0 for classes in self.classes])
         unknown = np.array([not classes for classes in self.classes])
-        may_own = has_class | unknown[:, None] | ~has_class.any(0)
-        by_class = may_own[models, label.codes[rows]]
+        is_new_class = ~has_class.any(0)[label.codes[rows]]
+        by_class = (has_class | unknown[:, None])[models, label.codes[rows]] | (is_new_class & ~beside_unclassed)
         return (models == UNCLASSED) | np.where(named == UNCLASSED, by_class, named == models)
 
     def _named(self, labels: pa.Table) -> Array:

@@ -185,3 +185,48 @@ def test_one_id_for_every_request_blocks_nothing(rig):
             monitor.add(stream, half)
     (row,) = monitor.metrics()
     assert row["requests"] > 19_500 and row["labels"] == 0
+
+
+@pytest.mark.parametrize("order", ["rsl", "lrs", "rls"])
+def test_a_model_with_no_baseline_and_no_class_names_keeps_its_labels_to_itself(rig, order):
+    monitor = rig().baseline()
+    steps = {
+        "r": lambda: monitor.add("inference", [record()]),
+        "s": lambda: monitor.add("inference", [scored(model_version="fraud_v1", score=0.9)]),
+        "l": lambda: [monitor.add("feedback", [label(intent=name)]) for name in ("a", "fraud")],
+    }
+    for step in order:
+        steps[step]()
+    assert accuracies(monitor)[MODEL] == (1, 1)
+
+
+def test_a_new_class_reaches_its_model_once_the_other_version_turns_out_to_be_of_it(rig):
+    monitor = rig().baseline()
+    monitor.add("inference", [record(), scored(model_version="v2", logits=[2, 0, 0])])
+    monitor.add("feedback", [label(intent="brand_new")])
+    monitor.baseline(model="v2")
+    assert accuracies(monitor) == {MODEL: (1, 0), "v2": (1, 0)}
+
+
+@pytest.mark.parametrize(
+    ("request_id", "hours_early", "joins"), [("r1", 9, True), ("r1", 72, False), (str(uuid.UUID(int=7**40)), 72, True)]
+)
+def test_a_label_from_days_before_a_counters_request_is_an_earlier_requests(rig, request_id, hours_early, joins):
+    monitor = rig().baseline()
+    monitor.add("inference", [record(request_id, timestamp=START + 100 * HOUR)])
+    monitor.add("feedback", [label(request_id, timestamp=START + (100 - hours_early) * HOUR + 7)])
+    assert accuracies(monitor)[MODEL][0] == joins
+
+
+def test_a_release_that_restarts_its_counter_at_once_takes_no_earlier_label(rig):
+    monitor = rig().baseline().baseline(model="v2")
+    monitor.add("inference", [record(timestamp=START), record(timestamp=START + 600, model_version="v2")])
+    monitor.add("feedback", [label(timestamp=START + 60)])
+    assert accuracies(monitor) == {MODEL: (1, 1), "v2": (0, None)}
+
+
+def test_a_date_in_another_time_zone_does_not_give_a_reused_ids_label_to_the_earlier_request(rig):
+    monitor = rig('[input]\ntime_zone = "Asia/Tokyo"').baseline()
+    monitor.add("inference", [record(), record(timestamp="2025-01-04T03:00:00Z", top_intent="b")])
+    monitor.add("feedback", [label(timestamp="2025-01-01T00:31:07Z"), label(intent="b", timestamp="2025-01-04")])
+    assert accuracies(monitor) == {MODEL: (1, 1)}

@@ -18,6 +18,8 @@ _SETTLED_ACTIVE_HOURS = 12
 _SETTLED_HOURS = 48
 # From the first hour of a day to its last.
 _NIGHT_SEEN_HOURS = 23
+# The lookback, less a weekend in which it may have no requests.
+_LONGEST_PATIENCE_HOURS = LOOKBACK_HOURS - 72
 # A silence is unusual once a whole batch has been missed, with some hours to spare for one that runs late.
 _GAP_FACTOR = 2
 _GAP_SPARE_HOURS = 2
@@ -103,7 +105,9 @@ def labels_missing(context: Context, rule: Rule) -> Iterator[Finding]:
     """Requests go on arriving, but labels have stopped for far longer than usual, or have never come."""
     arrivals = context.snapshot.arrivals
     if not arrivals.labels.any():
-        yield _never_labelled(arrivals.requests)
+        config = context.snapshot.config
+        horizon_days = max(terms.horizon_days or 0 for terms in [config.labels, *config.models.values()])
+        yield _never_labelled(arrivals.requests, _SETTLED_HOURS + 24 * horizon_days)
         return
     stragglers = np.median(arrivals.labels[arrivals.labels > 0]) / _STRAGGLER_FACTOR
     silence = _silence(context, arrivals.labels > stragglers)
@@ -114,14 +118,16 @@ def labels_missing(context: Context, rule: Rule) -> Iterator[Finding]:
     yield finding
 
 
-def _never_labelled(requests: Array) -> Finding:
+def _never_labelled(requests: Array, patience_hours: float) -> Finding:
+    """No label has come in the lookback. No patience outlasts that, or the rule could never fire."""
+    patience_hours = min(patience_hours, _LONGEST_PATIENCE_HOURS)
     active = np.flatnonzero(requests)
     waited = int(np.ptp(active)) if len(active) else 0
     return Finding(
-        verdict(breach=waited >= _SETTLED_HOURS, clear=False, known=False),
+        verdict(breach=waited >= patience_hours, clear=False, known=False),
         f"Requests have come for {waited} hours, and no label.",
         value=waited,
-        threshold=_SETTLED_HOURS,
+        threshold=patience_hours,
     )
 
 
