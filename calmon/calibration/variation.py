@@ -29,15 +29,17 @@ _LONGEST_SHARE = 1 / 6
 _DAYS_PER_FAULT = 21
 _FAULT_STEPS = 3
 # Once all the steps have shown more than chance, those without the faults need less evidence.
-_CALM_SIGMAS = 2.0
-# A change is a lasting one when all the hours after it differ by this much from all before, in day-to-day deviations.
+_CALM_SIGMAS = 2.5
+# A change is a lasting one when all the hours after it differ by this much from all before, in deviations of a step.
 _LASTING_SIGMAS = 5
-# Its hour is known to about this many either way.
-_CHANGE_HOURS = 6
+# Its hour is known to about this share of a step either way.
+_CHANGE_SHARE = 1 / 3
 # A handful of steps is the least that can show anything.
 _FEWEST_STEPS = 3
 # The evidence that steps, or times of day, differ by more than chance.
 _SIGMAS = 3.0
+# Neighbouring steps share a window, so each is worth this much of an independent one.
+_WORTH_OF_A_STEP = 2 / 3
 # The week is the period if like weekdays differ by under this share of what neighbouring days do.
 _WEEKLY_SHARE = 0.5
 # The pattern is known in advance, so it needs less room than noise does. At 4 sigmas this allows for twice its size.
@@ -141,8 +143,7 @@ class Variation:
         kept = series.eras >= 0
         self._running = [_running_total(column, kept) for column in series[:4]]
         self._eras = series.eras
-        if not is_young:
-            self._eras = self._eras_around_lasting_change()
+        self._eras = self._eras_around_lasting_change()
 
     def inflation(self, hours: int, end: int, count: float) -> Array:
         """For each figure, its variance over the `hours` before `end` as a multiple of its sampling variance.
@@ -160,18 +161,18 @@ class Variation:
     def _eras_around_lasting_change(self) -> Array:
         """The eras, with a new one from where the figures changed for good, if they did. That is no variation."""
         sums, variances, sizes, _ = self._running
-        splits = np.arange(DAY, len(self._eras) - DAY + 1)
+        splits = np.arange(self._step, len(self._eras) - self._step + 1)
         before = ratio(1.0, sizes[splits], 0)[:, None]
         after = ratio(1.0, sizes[-1] - sizes[splits], 0)[:, None]
         change = sums[splits] * before - (sums[-1] - sums[splits]) * after
         noise = variances[-1] / max(sizes[-1], 1) * (before + after)
-        daily = np.maximum(self._steps(DAY, [DAY], stride=DAY).inflation, 1)
-        squared_sigmas = ratio(change**2 * (before * after > 0), noise * daily, 0).max(1)
-        if squared_sigmas.max() < _LASTING_SIGMAS**2:
+        usual = np.maximum(self._steps(self._step, [self._step], stride=self._step).inflation, 1)
+        squared_sigmas = ratio(change**2 * (before * after > 0), noise * usual, 0).max(1)
+        if squared_sigmas.max(initial=0) < _LASTING_SIGMAS**2:
             return self._eras
         hours_after = np.arange(len(self._eras)) - splits[squared_sigmas.argmax()]
         eras = np.where(hours_after < 0, self._eras, self._eras + self._eras.max() + 1)
-        return np.where((self._eras < 0) | (np.abs(hours_after) < _CHANGE_HOURS), -1, eras)
+        return np.where((self._eras < 0) | (np.abs(hours_after) <= _CHANGE_SHARE * self._step), -1, eras)
 
     @cached_property
     def is_steady(self) -> bool:
@@ -188,7 +189,8 @@ class Variation:
         if len(steps.seen) < _FEWEST_STEPS:
             return True
         calm = steps
-        for _ in range(math.ceil(self._series.days / _DAYS_PER_FAULT)):
+        # Among short steps, the start and the end of a spike are apart.
+        for _ in range(math.ceil(self._series.days / _DAYS_PER_FAULT) if self._step == DAY else 2):
             calm = calm.without_worst_run(min(_FAULT_STEPS, (len(calm.seen) + 1) // 2))
         figures = int(steps.expected.any(0).sum())
         if _is_beyond_chance(calm.typical, len(calm.seen) * figures):
@@ -217,7 +219,7 @@ class Variation:
         unlike = self._steps(quarter_day, [DAY // 2], stride=quarter_day)
         like = self._steps(quarter_day, [DAY], stride=quarter_day)
         tests = len(unlike.seen) * int(unlike.expected.any(0).sum())
-        return bool(_is_beyond_chance(unlike.typical / max(like.typical, 1), tests // 2))
+        return bool(_is_beyond_chance(unlike.typical / max(like.typical, 1), tests))
 
     def _excess(self, hours: int) -> tuple[Array, float]:
         """The variance beyond sampling, as a multiple of sampling's, and the count of a window for which that holds."""
@@ -307,5 +309,5 @@ def _running_total(column: Array, kept: Array) -> Array:
 
 
 def _is_beyond_chance(inflation: Array | float, tests: int, sigmas: float = _SIGMAS) -> Array:
-    """Whether a mean of this many squared normal deviates is surely over 1."""
-    return np.asarray(inflation > chi_squared_mean(max(tests, 1), sigmas))
+    """Whether a mean of this many squared steps, each in its own standard deviations, is surely over 1."""
+    return np.asarray(inflation > chi_squared_mean(max(tests * _WORTH_OF_A_STEP, 1), sigmas))

@@ -13,6 +13,8 @@ from calmon.calibration.sample import Categories, effective_size
 from calmon.calibration.scores import Array, ratio
 from calmon.calibration.variation import DAY
 
+# Some labels are simply wrong, so none counts for more than odds of 20 to 1.
+_MOST_NATS_OF_A_QUERY = 3
 # Equal rows can differ in the last bits of a matrix product.
 _FINGERPRINT_DIGITS = 9
 
@@ -84,12 +86,11 @@ def overall_gain(before: Assessment, after: Assessment) -> Gain:
     return Gain(gain.mean[0], gain.error[0])
 
 
-def evidence(before: Assessment, after: Assessment, rows: Array, inflation: float) -> float:
+def evidence(before: Assessment, after: Assessment, rows: Array, noise: Noise) -> float:
     """The log of the odds, in nats, that these rows give to `after` being the better calibrator for good.
 
-    It is their summed gain, which is a likelihood ratio, counted at what the labels are worth when they vary
-    `inflation` times as much as independent ones. It is never more than the gain's own spread bears out, so a few
-    confident mistakes or one popular query prove little.
+    It is their summed gain, which is a likelihood ratio, counted at what labels with this much noise are worth. It is
+    no more than the gain's own spread bears out, so one confident mistake or one popular query proves little.
     """
     sample = before.sample
     rows = rows & (sample.labels >= 0)
@@ -98,12 +99,22 @@ def evidence(before: Assessment, after: Assessment, rows: Array, inflation: floa
     mean = float(ratio(weights @ gains, weights.sum(), 0))
     if mean <= 0:
         return 0.0
+    queries = _queries(sample.logits[rows], sample.labels[rows])
     deviations = weights * (gains - mean) / weights.sum()
-    by_query = np.bincount(_queries(sample.logits[rows], sample.labels[rows]), deviations)
-    variance = max(inflation * (deviations @ deviations), by_query @ by_query)
+    by_query = np.bincount(queries, deviations)
+    variance = max(noise.inflation * (deviations @ deviations), by_query @ by_query)
     # The variance of a true likelihood ratio is twice its mean.
     borne_out = float(ratio(2 * mean**2, variance, np.inf))
-    return min(mean * effective_size(weights) / inflation, borne_out)
+    if noise.is_steady:
+        borne_out = max(borne_out, _capped_nats(weights, gains, queries))
+    return min(mean * effective_size(weights) / noise.inflation, borne_out)
+
+
+def _capped_nats(weights: Array, gains: Array, queries: Array) -> float:
+    """The summed gain with each query counted once and for little, which many confident mistakes still make large."""
+    _, firsts = np.unique(queries, return_index=True)
+    capped = np.average(np.minimum(gains[firsts], _MOST_NATS_OF_A_QUERY), weights=weights[firsts])
+    return float(capped * effective_size(weights[firsts]))
 
 
 def _queries(logits: Array, labels: Array) -> Array:

@@ -10,7 +10,7 @@ from calmon.calibration.assess import Assessment
 from calmon.calibration.diagnosis import Diagnosis, diagnose, segment_diagnosis
 from calmon.calibration.evidence import Gaps, sigmas_for
 from calmon.calibration.metrics import BINS
-from calmon.calibration.sample import NO_VALUE, Categories
+from calmon.calibration.sample import NO_VALUE, Categories, effective_size
 from calmon.calibration.scores import Array, ratio
 from calmon.jobs.gain import GainSums, Noise, evidence
 from calmon.jobs.refit import QUARTERS, RefitResult, Spans
@@ -25,6 +25,8 @@ _STEADY_NATS = 8
 _UNSTEADY_NATS = 12
 # There, a gain of under this share of the NLL needs more in proportion, since it is cheap to wait for.
 _PLAIN_GAIN = 0.1
+# Chance alone gives the best of all starts and temperatures 2 or 3 nats, so a change is watched from this many.
+_WATCHED_NATS = 5
 # The evidence that one segment gains more than the rest.
 _SEGMENT_SIGMAS = 3.0
 # ECE counts as surely over its limit, or surely lower, at this many standard deviations.
@@ -79,11 +81,14 @@ class Gate:
         if refusal := self._refuse_fit():
             return refusal
         helps = self._helps_nll or self._helps_ece
-        if helps and (refusal := self._refuse_swap()):
-            return refusal
         is_proved = (self._helps_nll and self._nats >= self._nats_needed) or self._helps_ece
+        # Until a change fills the tested hours, they mix it with what came before, and no one calibrator suits both.
+        if self._is_young and (self._has_changed or is_proved):
+            return self._too_young()
+        if helps and (fault := _segment_fault(self.result.before, self.result.after, self.noise.inflation)):
+            return Ruling(f"A new {self._noun} would harm healthy traffic: {fault.explanation}.", diagnosis=fault)
         promote = is_proved and self._helps_throughout()
-        retry_hours = _RETRY_HOURS if helps and not promote else None
+        retry_hours = _RETRY_HOURS if helps and self._has_changed and not promote else None
         ruling = Ruling(self._reason(helps, is_proved, promote), promote, retry_hours=retry_hours, gain=self._gain)
         if not self._needs_more_than_calibration(helps, promote):
             return ruling
@@ -118,7 +123,7 @@ class Gate:
 
     @cached_property
     def _nats(self) -> float:
-        return evidence(self.result.before, self.result.after, self._forward, self.noise.inflation)
+        return evidence(self.result.before, self.result.after, self._forward, self.noise)
 
     @property
     def _nats_needed(self) -> float:
@@ -147,16 +152,23 @@ class Gate:
     def _varying(self, assessed: Assessment) -> Gaps:
         return assessed.overall.gaps.inflated(np.full(BINS, self.noise.inflation), self.noise.inflation)
 
-    def _refuse_swap(self) -> Ruling | None:
-        """The ruling on a calibrator that helps, but too early or at others' cost."""
+    @cached_property
+    def _has_changed(self) -> bool:
+        """Whether the last hours gain enough, even on the labels that were fitted, to be worth watching."""
+        before = self.result.before
+        gain = self.result.change_gain
+        nats = gain * before.nll * effective_size(before.sample.weights) / self.noise.inflation
+        return gain >= self.settings.min_nll_gain and nats >= _WATCHED_NATS
+
+    @property
+    def _is_young(self) -> bool:
+        return self.result.change_age < self.settings.hold_hours
+
+    def _too_young(self) -> Ruling:
         hold_hours = self.settings.hold_hours
         age = self.result.change_age
-        if age < hold_hours:
-            reason = f"The change is {age} hours old; a swap waits until it has lasted {hold_hours}."
-            return Ruling(reason, retry_hours=hold_hours - age, is_young=True)
-        if fault := _segment_fault(self.result.before, self.result.after, self.noise.inflation):
-            return Ruling(f"A new {self._noun} would harm healthy traffic: {fault.explanation}.", diagnosis=fault)
-        return None
+        reason = f"The change is {age} hours old; a swap waits until it has lasted {hold_hours}."
+        return Ruling(reason, retry_hours=hold_hours - age, is_young=True)
 
     @cached_property
     def _quarters(self) -> Categories:

@@ -53,7 +53,7 @@ class Probation:
         window = labelled_window(snapshot.history, aggregator, context.name, [start, end])
         new = Assessment(window.sample, predict(model.active.parameters, window.sample))
         old = Assessment(window.sample, predict(model.artifacts[previous].parameters, window.sample))
-        inflation = noise_of(context, [model.active.method, model.artifacts[previous].method]).inflation
+        noise = noise_of(context, [model.active.method, model.artifacts[previous].method])
         # A spell that was swapped for may have ended since, so the last hours are judged alone as well.
         for hours in (end - start, min(settings.hold_hours, end - start)):
             rows = (window.hours >= end - hours) & (window.sample.labels >= 0)
@@ -61,7 +61,7 @@ class Probation:
                 continue
             new_nll = new.mean(new.losses, rows)
             old_nll = old.mean(old.losses, rows)
-            if old_nll < (1 - settings.min_nll_gain) * new_nll and evidence(new, old, rows, inflation) >= _NATS:
+            if old_nll < (1 - settings.min_nll_gain) * new_nll and evidence(new, old, rows, noise) >= _NATS:
                 return (
                     f"On {rows.sum():,} labels of the last {hours} hours, NLL is {new_nll:.4f} under "
                     f"{model.active.calibrator_version} and {old_nll:.4f} under {previous}."

@@ -60,6 +60,8 @@ class RefitResult:
     """Each tested label's quarter of those hours, the newest being 0. All but the oldest were predicted forward."""
     change_age: int
     """The number of last hours over which a new calibrator gains most."""
+    change_gain: float
+    """That gain, on the labels that it was fitted on, as a share of the tested hours' NLL."""
     spread: float
     """By what fraction the temperature depends on values that rounding hid."""
 
@@ -96,17 +98,19 @@ def refit(window: Labelled, incumbent: Artifact, method: str, spans: Spans, infl
     for quarter, fit in enumerate([*best.quarter_fits, backward]):
         rows = quarters == quarter
         probabilities[rows] = predict(fit.parameters, tested.take(rows))
+    before = Assessment(tested, predict(incumbent.parameters, tested))
     return RefitResult(
         method=method,
         fit=best.fit,
         candidates=[trial.candidate for trial in trials],
         chosen=best.candidate,
-        before=Assessment(tested, predict(incumbent.parameters, tested)),
+        before=before,
         after=Assessment(tested, probabilities),
         tested_hours=search.tested_hours,
         ages=search.age[is_tested],
         quarters=quarters,
         change_age=search.change_age,
+        change_gain=float(ratio(search.saved, tested.weights @ before.losses, 0)),
         spread=rounding_spread(window, search.age <= best.candidate.hours, best.fit),
     )
 
@@ -122,7 +126,9 @@ class _Search:
         self._incumbent = Fit(incumbent.parameters, converged=True)
         self._fits: dict[tuple[int, int], Fit] = {}
         self._old_losses = self.fitter.losses(self._incumbent, np.ones(len(self.age), bool))
-        self.change_age = self._change_age(spans)
+        savings = self._savings(spans)
+        self.change_age = max(int(savings.argmax()), 1)
+        self.saved = float(savings.max())
         self.tested_hours = min(max(self.change_age, spans.shortest), max(int(self.age.max()), QUARTERS))
         self.quarter = (self.age - 1) * QUARTERS // self.tested_hours
 
@@ -133,14 +139,14 @@ class _Search:
             self._fits[newest, oldest] = self.fitter.fit((self.age >= newest) & (self.age <= oldest), near)
         return self._fits[newest, oldest]
 
-    def _change_age(self, spans: Spans) -> int:
-        """The number of last hours over which a fit to one of the `_PROBES` gains most."""
+    def _savings(self, spans: Spans) -> Array:
+        """For each number of last hours, the most NLL that a fit to one of the `_PROBES` saves over them."""
         everything = np.ones(len(self.age), bool)
         gains = []
         for hours in {min(spans.shortest * factor, spans.window) for factor in _PROBES}:
             gain = self._weights * (self._old_losses - self.fitter.losses(self._fit(1, hours), everything))
             gains.append(np.bincount(self.age, gain)[: spans.longest + 1].cumsum())
-        return max(int(np.max(gains, axis=0).argmax()), 1)
+        return np.max(gains, axis=0)
 
     def trial(self, hours: int) -> _Trial:
         """Fit on the last `hours`, and let fits of that length predict each quarter from the hours before it."""

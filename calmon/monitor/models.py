@@ -82,7 +82,7 @@ class Models:
         label = categories(labels["label"])
         has_class = np.array([class_indices(label.names, classes) >= 0 for classes in self.classes])
         unknown = np.array([not classes for classes in self.classes])
-        is_new_class = ~has_class.any(0)[label.codes[rows]]
+        is_new_class = (has_class.sum(0) == 0)[label.codes[rows]]
         by_class = (has_class | unknown[:, None])[models, label.codes[rows]] | (is_new_class & ~beside_unclassed)
         return (models == UNCLASSED) | np.where(named == UNCLASSED, by_class, named == models)
 

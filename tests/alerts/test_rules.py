@@ -81,6 +81,7 @@ TIMELINES = {
     "reliability_gap": (wrong(0.95, in_bin_of_faq), wrong(0.3, in_bin_of_faq)),
     "ood_calibration": (wrong(0.12, promo), wrong(0.04, promo)),
     "coverage_at_risk_drop": (wrong(0.02), wrong(0.003)),
+    "accuracy_drop": (wrong(0.05), wrong(0.025)),
     "calibration_shift": (wrong(0.04), wrong(0.01)),
     "confidence_shift": tuple(sharpened(histogram_kl(lambda first, _: first), kl, (0.3, 1)) for kl in (0.07, 0.04)),
     "margin_shift": tuple(sharpened(histogram_kl(np.subtract), kl, (0.3, 1)) for kl in (0.07, 0.04)),
@@ -116,6 +117,7 @@ def test_statistical_rule(rig, rule):
 
 def test_every_rule_is_tested_and_has_a_runbook():
     own_tests = {name.removeprefix("test_") for name in globals()}
+    own_tests |= {"label_source_biased", "labels_too_late"}  # in tests/labels
     assert {rule.name for rule in RULES} == runbooks().keys() <= TIMELINES.keys() | own_tests
 
 
@@ -239,7 +241,7 @@ def test_labels_unmatched(rig, strangers, fires):
 @pytest.mark.parametrize(("reused", "fires"), [(5, True), (4, False)])
 def test_ids_reused(rig, reused, fires):
     monitor = rig()
-    monitor.add("inference", [record(i) for i in range(400)], START + HOUR)
+    monitor.add("inference", [record(i) for i in range(200)], START + HOUR)
     monitor.add("inference", [record(i, top_intent="b") for i in range(reused)], START + HOUR)
     monitor.loop.evaluate(START + 2 * HOUR)
     assert ("ids_reused" in monitor.firing()) == fires
