@@ -1,7 +1,8 @@
 """How often the published 95% intervals on accuracy and ECE hold the truth, under each condition.
 
 There are two truths. A window's own is that of all its requests, labelled or not. The long-run one is the model's, from
-years of the same traffic. A week ends on each day, so weeks overlap, and their shares are rougher than they look.
+years of the same traffic. Each has an interval of its own, and the width is the first's. A week ends on each day, so
+weeks overlap, and their shares are rougher than they look.
 """
 
 from collections import Counter
@@ -69,6 +70,7 @@ def tally(counts, row, truths):
         low, high = row[f"{figure}_estimate_interval"]
         counts[f"{figure} width"] += high - low
         for name, truth in truths.items():
+            low, high = row[f"{figure}_{'estimate' if name == 'own' else 'long_run'}_interval"]
             counts[f"{figure} {name}"] += int(low <= truth[figure] <= high)
 
 

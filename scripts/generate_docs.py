@@ -13,7 +13,8 @@ from calmon.web.metric_definitions import METRICS
 from calmon.web.openapi import description
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-UNWINDOWED = ("retrain_needed", "baseline_missing", "traffic_missing", "labels_missing")
+UNWINDOWED = ("label_source_biased", "retrain_needed", "baseline_missing", "traffic_missing", "labels_missing")
+UNSTATISTICAL = ("pipeline", "repair", "adoption", "labelling", "ids")  # modules whose rules weigh no evidence
 
 
 def table(headings: str, rows: list[tuple[object, ...]]) -> str:
@@ -30,7 +31,7 @@ def rules() -> str:
             rule.severity,
             rule.threshold or "",
             rule.window_hours if rule.name not in UNWINDOWED else "",
-            *(("", "") if rule.check.__module__.endswith("pipeline") else (rule.sigmas, rule.min_labels)),
+            *(("", "") if rule.check.__module__.endswith(UNSTATISTICAL) else (rule.sigmas, rule.min_labels)),
         )
         for rule in RULES
     ]

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from calmon.alerts.labelled_hours import LabelledHours
-from calmon.alerts.past import LABELLED_FIGURES, Figure, Past, recalled_past
+from calmon.alerts.recall import recalled_past
 from calmon.alerts.snapshot import LOOKBACK_HOURS, HourlyTraffic, Snapshot
 from calmon.calibration.estimates import Estimate
 from calmon.calibration.sample import NO_VALUE
@@ -18,6 +18,7 @@ from calmon.data.catalog import CalibratorFilter, ModelVersion, Reference
 from calmon.data.cube import WHOLE, Cube
 from calmon.data.history import ALL_TRAFFIC
 from calmon.data.serving import serving_calibrator
+from calmon.reports.past import LABELLED_FIGURES, Figure, Past
 from calmon.schemas.alerts import Alert, alert_key
 from calmon.schemas.times import HOUR, hour_of
 

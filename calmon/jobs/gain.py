@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from calmon.alerts.context import Context
-from calmon.alerts.past import RECENT_HOURS
 from calmon.calibration.assess import Assessment
 from calmon.calibration.metrics import BINS
 from calmon.calibration.sample import Categories, effective_size
 from calmon.calibration.scores import Array, ratio
 from calmon.calibration.variation import DAY
+from calmon.reports.past import RECENT_HOURS
 
 # Some labels are simply wrong, so none counts for more than odds of 20 to 1.
 _MOST_NATS_OF_A_QUERY = 3

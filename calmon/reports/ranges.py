@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from calmon.calibration.cells import Cells, of_decision
+from calmon.calibration.estimates import Z95, Estimate
 from calmon.calibration.metrics import auc, ece_kind
 from calmon.calibration.sample import NO_VALUE
 from calmon.calibration.thresholds import daily_cost
@@ -23,6 +24,7 @@ from calmon.monitor.outcomes import counts
 from calmon.reports.figures import figures, records, reliability, risk_curve, unlabelled_strata
 from calmon.reports.hourly import fired_during, series
 from calmon.reports.mature import RAW_FIGURES, PublishedUntil, mature_cube
+from calmon.reports.past import Past
 from calmon.schemas.config import CLASS_FIELD, GROUP_FIELD, AggregateSettings, Config
 from calmon.schemas.figures import LabelSourceRecord, RangeRecord, SegmentRecord, Window
 from calmon.schemas.records import DECISIONS
@@ -38,6 +40,8 @@ LABEL_SOURCE_FIELD = "label_source"
 _MOST_AUC_LABELS = 200_000
 _ALL_TRAFFIC = ""
 _POSITIVE_CLASS = 1
+# A longer range is taken to vary by the same multiple of its sampling noise, as the past has too few like it.
+_LONGEST_LEARNED_HOURS = 14 * 24
 
 
 class RangeReport:
@@ -81,6 +85,7 @@ class RangeReport:
         return RangeRecord(
             **self._window,
             **row,
+            **self._long_run_intervals(cube),
             coverage_at_target_risk=coverage_at_target_risk,
             daily_cost=cost,
             auc=self._aucs(None).get(_ALL_TRAFFIC),
@@ -90,6 +95,23 @@ class RangeReport:
             alert=fired_during(firing_spans(alert_log, self._name), start, end),
             ece_kind=ece_kind(self._binary),
         )
+
+    def _long_run_intervals(self, cube: Cube) -> dict[str, Any]:
+        """Where the model's own accuracy and ECE lie, given that such a range may not be a typical one."""
+        start, end = self._edges
+        end = min(end, self._until or end)
+        hours = max(min(end - start, _LONGEST_LEARNED_HOURS), 1)
+        estimate = Estimate(cube.overall)
+        labels = float(estimate.labels[0]) * hours / max(end - start, 1)
+        past = Past(self._history, self._name, self._catalog.versions.get(self._name), end, incidents=())
+        (accuracy_inflation,) = past.inflation("accuracy", hours, end, labels)
+        # The interval of these hours has the noise of their labels already, and this adds the rest.
+        more_noise = Z95 * (estimate.accuracy_sd * accuracy_inflation**0.5 - estimate.gaps.sd)
+        columns = {
+            "accuracy_long_run_interval": (estimate.accuracy_interval() + np.outer(more_noise, [-1, 1])).clip(0, 1),
+            "ece_long_run_interval": estimate.varying(past.inflation("gaps", hours, end, labels)).ece_interval(),
+        }
+        return next(records(columns))
 
     def segments(self, field: str) -> Iterator[SegmentRecord]:
         """Report on each value of `field` that has requests."""

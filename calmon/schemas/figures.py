@@ -74,6 +74,8 @@ class ReliabilityBin(Struct):
 class RangeRecord(ModelFigures):
     """One model version over a range."""
 
+    accuracy_long_run_interval: Interval | None
+    ece_long_run_interval: Interval | None
     coverage_at_target_risk: float | None
     daily_cost: float | None
     auc: float | None

@@ -9,6 +9,7 @@ from calmon.calibration.fitting import predict
 from calmon.calibration.sample import Sample
 from calmon.calibration.thresholds import Tuner
 from calmon.errors import CalmonError
+from calmon.schemas.times import iso
 from tests.support.rig import record
 from tests.support.traffic import HOUR, MODEL, START, Traffic, drift_from
 
@@ -98,3 +99,21 @@ def test_a_gain_that_is_plain_on_a_hundred_labels_is_enough(rig, seed):
     monitor = rig().baseline(traffic)
     run = monitor.service.refitter.refit(MODEL, monitor.send(traffic))
     assert run.calibrator_version and run.temperature == pytest.approx(4.8, rel=0.25), run.reason
+
+
+@pytest.mark.parametrize("spread", [0, 0.2])
+def test_the_long_run_interval_is_wider_only_where_days_differ(rig, spread):
+    def daily_slips(draw):
+        draw.mislabel(
+            draw.rng.random(len(draw.hours)) < draw.rng.uniform(0, spread, 14)[draw.hours.astype(int) // 24], 1
+        )
+
+    traffic = Traffic(14 * 24, 100, 0.5, change=daily_slips)
+    monitor = rig().baseline(traffic)
+    end = monitor.send(traffic)
+    (row,) = monitor.call("GET", "/v1/metrics", end, **{"from": iso(end - 24 * HOUR)})
+    for figure in ("accuracy", "ece"):
+        own, long_run = (
+            row[f"{figure}_{kind}_interval"][1] - row[f"{figure}_estimate"] for kind in ("estimate", "long_run")
+        )
+        assert long_run > 2 * own if spread else own <= long_run < 1.3 * own

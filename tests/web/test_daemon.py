@@ -52,7 +52,8 @@ def test_commands_work_the_same_while_it_runs(tmp_path):
         assert promoted.startswith("calmon_v1_")
         Router.connect(daemon.url, MODEL).close()
         assert cli_json("backtest", "--inference", logs / "inference.jsonl", "--feedback", logs / "feedback.jsonl")
-        assert cli_json("fit", "--method", "bias", "--publish")[0]["calibrator_version"].startswith("calmon_v2_")
+        assert cli_json("fit", "--method", "bias", "--publish")[0]["calibrator_version"].startswith("calmon_v3_")
+        assert cli_json("accept")[0]["labels"] >= 100
         (
             cli("silence", "remove", cli_json("silence", "add", "--for", "1h")[0]["id"]),
             cli("report"),

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from calmon.alerts.context import Context
-from calmon.alerts.past import Figure
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.alerts.rules.slices import SliceTests, fields_of, findings, required_sigmas
 from calmon.calibration.cells import Cells
@@ -16,6 +15,7 @@ from calmon.calibration.scores import Array, ratio
 from calmon.data.cube import MARGIN, STEP, Cube, Slice
 from calmon.errors import CalmonError
 from calmon.reports.figures import INTERVAL, figures, shift_figures
+from calmon.reports.past import Figure
 from calmon.schemas.config import CLASS_FIELD, CustomRule, Targets
 
 _SHIFTS = ("kl_divergence_vs_train", "confidence_kl", "margin_kl")

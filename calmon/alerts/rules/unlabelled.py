@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from calmon.alerts.context import Context
-from calmon.alerts.past import Figure
 from calmon.alerts.rules.reference import against_reference, interval_around
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.calibration.estimates import Z95
@@ -15,6 +14,7 @@ from calmon.calibration.scores import Array, ratio
 from calmon.data.catalog import Reference
 from calmon.data.cube import MARGIN, STEP, Cube
 from calmon.reports.figures import class_counts, histograms
+from calmon.reports.past import Figure
 from calmon.schemas.config import CLASS_FIELD
 
 # The tests take counts to be roughly normal, which they are not in a histogram of few requests.

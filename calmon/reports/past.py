@@ -7,9 +7,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from calmon.alerts.labelled_hours import LabelledHours
-from calmon.alerts.memory import Occasion
-from calmon.alerts.snapshot import HourlyTraffic, Snapshot
 from calmon.calibration.cells import Cells, by_bin
 from calmon.calibration.estimates import SIDE_OF_CELL, VARIANCE_WITHIN_BIN
 from calmon.calibration.metrics import BINS
@@ -19,9 +16,8 @@ from calmon.data.catalog import ModelVersion
 from calmon.data.cube import MARGIN, STEP, TRUTH, Cube
 from calmon.data.history import History
 from calmon.reports.figures import histograms
-from calmon.schemas.alerts import alert_key
 from calmon.schemas.config import CLASS_FIELD
-from calmon.schemas.times import HOUR, hour_after, hour_of, parse_time
+from calmon.schemas.times import hour_of
 
 PAST_HOURS = 6 * WEEK
 """Long enough for six of each weekday and a few storms, and short enough to follow the seasons."""
@@ -33,11 +29,6 @@ Figure = Literal["gaps", "accuracy", "true_rates", "coverage", "mean_confidence"
 
 # A model that is in an incident for over this share of the time varies that much as a matter of course.
 _MOST_LEFT_OUT = 0.5
-# `ece_high` fires when a fault is two days old.
-_HOURS_TO_CONFIRM = 48
-# In its first days each quarter of a day adds much to what is known of a model, so its past is read that often.
-_YOUNG_HOURS = 4 * DAY
-_YOUNG_READ_HOURS = 6
 
 
 class _Place(NamedTuple):
@@ -194,29 +185,3 @@ class Past:
         """Hourly sums a week at a time, which bounds the memory that many classes take."""
         for first, end in pairwise(range(self._start, self._end + 1, WEEK)):
             yield self._history.cube(self._name, fields, range(first, end + 1), flat=True)
-
-
-def recalled_past(snapshot: Snapshot, name: str, labelled: LabelledHours, needs_labels: bool) -> Past:
-    """A model version's past up to about now, or to where its labels end. It is read again once a day."""
-    model = snapshot.catalog.versions.get(name)
-    end = labelled.end() if needs_labels else snapshot.end
-    traffic = HourlyTraffic.of(snapshot.timeline, name)
-    is_young = not traffic.requests[:-_YOUNG_HOURS].any()
-    occasion = Occasion(end, traffic.totals, model and (model.state.activations, model.classes))
-
-    def read() -> Past:
-        return Past(snapshot.history, name, model, end, _incidents(snapshot, name, snapshot.end - labelled.end()))
-
-    key = (name, "labelled past" if needs_labels else "past")
-    return snapshot.memory.recall(key, occasion, _YOUNG_READ_HOURS if is_young else DAY, read)
-
-
-def _incidents(snapshot: Snapshot, name: str, hours_late: int) -> list[tuple[int, int]]:
-    """The hours of the requests that made `ece_high` fire for the whole model, whose labels are `hours_late`."""
-    events = snapshot.events(name, snapshot.now - (PAST_HOURS + hours_late) * HOUR)
-    spells = {}
-    for alert in [*events, snapshot.alerts.get(alert_key("ece_high", name, {}))]:
-        if alert and alert.rule == "ece_high" and not alert.segment and alert.fired_at:
-            ended = parse_time(alert.since) if alert.state == "resolved" else snapshot.now
-            spells[hour_of(parse_time(alert.fired_at))] = hour_after(ended)
-    return [(fired - _HOURS_TO_CONFIRM - hours_late, ended - hours_late) for fired, ended in spells.items()]
