@@ -104,7 +104,7 @@ def test_refit_promote_roll_back_and_pin(loaded):
     version = cli_json("refit")[0]["calibrator_version"]
     assert version == active() and version.startswith("calmon_v1_")
     cli("calibrators", "rollback")
-    assert [row["status"] for row in cli_json("calibrators", "list")] == ["active", "rolled_back"]
+    assert [row["status"] for row in cli_json("calibrators", "list")] == ["active", "rolled_back", "proposed"]
     cli("calibrators", "pin")
     assert "pinned" in cli("calibrators", "promote", version, ok=False).stderr
     cli("calibrators", "unpin"), cli("calibrators", "promote", version)

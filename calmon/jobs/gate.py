@@ -25,6 +25,9 @@ _STEADY_NATS = 8
 _UNSTEADY_NATS = 12
 # There, a gain of under this share of the NLL needs more in proportion, since it is cheap to wait for.
 _PLAIN_GAIN = 0.1
+# Too much confidence costs far more than too little, so raising it on a calm spell of under a week needs more still.
+_BOLDER_FACTOR = 3
+_BOLDER_HOURS = 7 * 24
 # Chance alone gives the best of all starts and temperatures 2 or 3 nats, so a change is watched from this many.
 _WATCHED_NATS = 5
 # The evidence that one segment gains more than the rest.
@@ -130,7 +133,9 @@ class Gate:
         if self.noise.is_steady:
             return _STEADY_NATS
         shortness = min(self.settings.hold_hours / self.result.chosen.hours, 1)
-        return _UNSTEADY_NATS * shortness * max(_PLAIN_GAIN / self._gain, 1)
+        needed = _UNSTEADY_NATS * shortness * max(_PLAIN_GAIN / self._gain, 1)
+        is_bolder = self.result.after.overall.confidence > self.result.before.overall.confidence
+        return needed * _BOLDER_FACTOR if is_bolder and self.result.chosen.hours < _BOLDER_HOURS else needed
 
     @cached_property
     def _helps_nll(self) -> bool:
@@ -140,10 +145,10 @@ class Gate:
 
     @cached_property
     def _helps_ece(self) -> bool:
-        """Whether ECE is high and falls beyond its usual variation, with no worse NLL."""
+        """Whether ECE is high and surely falls, with no worse NLL. Where days differ, only the NLL proves anything."""
         before = self._varying(self.result.before)
         # The alert may only be waiting for labels enough to resolve, so the held-out ones must bear it out.
-        is_high = self.ece_high and before.at_least(_SURE_SIGMAS) > self.ece_limit
+        is_high = self.ece_high and self.noise.is_steady and before.at_least(_SURE_SIGMAS) > self.ece_limit
         fall = _ece(self.result.before) - _ece(self.result.after)
         return bool(
             is_high and fall >= max(self.settings.min_ece_gain, _SURE_SIGMAS * float(before.sd)) and self._gain >= 0
