@@ -121,6 +121,8 @@ def calibration_shift(context: Context, rule: Rule, reference: Reference) -> Fin
         value=size,
         interval=interval_around(size, float(change.sd[best])),
         labels=now.labels[best],
+        # It is a test of change, so it has ended once the gap is within the noise at which it clears.
+        threshold=max(rule.limit, (rule.sigmas - _SHIFT_CLEAR_SIGMAS_SHORT) * change.sd[best]) if clear else None,
         cites_reference=True,
     )
 

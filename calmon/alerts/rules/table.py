@@ -22,7 +22,7 @@ RULES = (
     Rule("ece_drift", ece.ece_drift, "ticket", 0.01, 48, sigmas=3.0, min_labels=40, refits=True),
     Rule("reliability_gap", labelled.reliability_gap, "ticket", 0.10, 48, proposes="class_temperature"),
     Rule("ood_calibration", ece.ood_calibration, "ticket", 0.05, 48, sigmas=3.0, min_labels=40, refits=True),
-    Rule("accuracy_drop", skill.accuracy_drop, "ticket", 0.03, 48, sigmas=3.5, min_labels=40, is_floor=True),
+    Rule("accuracy_drop", skill.accuracy_drop, "ticket", 0.03, 48, min_labels=40, is_floor=True),
     Rule("coverage_at_risk_drop", skill.coverage_at_risk_drop, "ticket", 0.05, 48, min_labels=200, is_floor=True),
     Rule("calibration_shift", labelled.calibration_shift, "ticket", 0.02, 48, sigmas=4.2),
     Rule("confidence_shift", unlabelled.distribution_shift, "ticket", 0.05),
