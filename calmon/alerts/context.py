@@ -110,19 +110,20 @@ class Context:
         """The last weeks, for figures that need no labels."""
         return recalled_past(self.snapshot, self.name, self.labelled, needs_labels=False)
 
-    def inflation(self, figure: Figure, hours: int, sigmas: float) -> Array:
+    def inflation(self, figure: Figure, hours: int, sigmas: float, spikes: bool = True) -> Array:
         """How many times its sampling variance a figure of the last `hours` usually varies by.
 
-        A rule whose `sigmas` are 0 is to be read literally, and is allowed no variation.
+        A rule whose `sigmas` are 0 is to be read literally, and is allowed no variation. `spikes` is as in
+        `Variation.inflation`.
         """
-        key = (figure, hours)
+        key = (figure, hours, spikes)
         if key not in self._inflations:
             needs_labels = figure in LABELLED_FIGURES
             past = self.labelled_past if needs_labels else self.past
             end, counts = self._labelled_counts if needs_labels else self._request_counts
             # Few lengths of window are learned, so that they can be kept.
             learned_hours = _LADDER[bisect_right(_LADDER, self.seen(hours)) - 1]
-            inflation = past.inflation(figure, learned_hours, end, counts[-hours:].sum())
+            inflation = past.inflation(figure, learned_hours, end, counts[-hours:].sum(), spikes=spikes)
             if self.model and self.serving != self.model.state.baseline:
                 inflation = 1 + (inflation - 1) * _AFTER_SWAP
             self._inflations[key] = inflation

@@ -138,21 +138,22 @@ class Variation:
         self._start = start
         self._may_be_steady = may_be_steady
         self._step = _SHORT_STEP if is_young else DAY
-        self._learned: dict[int, tuple[Array, float]] = {}
+        self._learned: dict[tuple[int, bool], tuple[Array, float]] = {}
         self._patterns: dict[int, Array] = {}
         kept = series.eras >= 0
         self._running = [_running_total(column, kept) for column in series[:4]]
         self._eras = series.eras
         self._eras = self._eras_around_lasting_change()
 
-    def inflation(self, hours: int, end: int, count: float) -> Array:
+    def inflation(self, hours: int, end: int, count: float, spikes: bool = True) -> Array:
         """For each figure, its variance over the `hours` before `end` as a multiple of its sampling variance.
 
         `count` is how many requests or labels that window has: the more, the less of its noise is sampling.
+        `spikes` allows for rare, far ones, which a test that asks for two odd days in a row need not.
         """
         if self.is_steady:
             return np.ones(self._series.sums.shape[1])
-        excess, usual_count = self._excess(hours)
+        excess, usual_count = self._excess(hours, spikes)
         size = count / usual_count
         noise = np.sqrt(1 + excess * size)
         pattern = self._pattern(hours)[(end - 1 - self._start) % self._period] * size**0.5
@@ -221,25 +222,25 @@ class Variation:
         tests = len(unlike.seen) * int(unlike.expected.any(0).sum())
         return bool(_is_beyond_chance(unlike.typical / max(like.typical, 1), tests))
 
-    def _excess(self, hours: int) -> tuple[Array, float]:
+    def _excess(self, hours: int, spikes: bool) -> tuple[Array, float]:
         """The variance beyond sampling, as a multiple of sampling's, and the count of a window for which that holds."""
-        if hours not in self._learned:
+        if (hours, spikes) not in self._learned:
             longest = max(int(self._series.days * _LONGEST_SHARE), 1) * DAY if self._step == DAY else self._step
             measured = min(hours, longest)
             # Spells only add to a longer window's inflation, so that of one step is the least that is believed.
-            excess = np.maximum(self._measure(measured), self._measure(min(hours, self._step)))
+            excess = np.maximum(self._measure(measured, spikes), self._measure(min(hours, self._step), spikes))
             # What moves some hours may move their whole day. Beyond that, windows are taken to average out.
             lasting = max(min(hours, DAY) / measured, 1)
             hourly_count = self._running[3][-1] / max(self._kept_hours, 1)
-            self._learned[hours] = (excess * lasting, max(hourly_count * hours, 1))
-        return self._learned[hours]
+            self._learned[hours, spikes] = (excess * lasting, max(hourly_count * hours, 1))
+        return self._learned[hours, spikes]
 
     @cached_property
     def _kept_hours(self) -> int:
         busy = np.flatnonzero(self._series.sizes)
         return int((self._series.eras[busy[0] : busy[-1] + 1] >= 0).sum()) if len(busy) else 0
 
-    def _measure(self, hours: int) -> Array:
+    def _measure(self, hours: int, spikes: bool) -> Array:
         if self._repeats_itself:
             return np.zeros(self._series.sums.shape[1])
         apart = math.ceil(hours / self._step) * self._step
@@ -248,7 +249,8 @@ class Variation:
         if not len(steps.seen):
             return np.zeros(self._series.sums.shape[1])
         freedom = max(len(steps.seen) * min(hours, _SHORT_STEP) / len(lags) / max(hours, self._step), 1)
-        return np.maximum(steps.tail_inflation, 1) * (1 + _STUDENT_WIDENING / freedom) ** 2 - 1
+        inflation = steps.tail_inflation if spikes else steps.inflation
+        return np.maximum(inflation, 1) * (1 + _STUDENT_WIDENING / freedom) ** 2 - 1
 
     def _pattern(self, hours: int) -> Array:
         """By time of the period and figure: how far such a window usually is from the mean, in sampling deviations."""

@@ -66,10 +66,12 @@ class Past:
         self._incidents = incidents
         self._variations: dict[tuple[str, int], Variation] = {}
 
-    def inflation(self, figure: Figure, hours: int, end: int, count: float, recent_hours: int = RECENT_HOURS) -> Array:
+    def inflation(
+        self, figure: Figure, hours: int, end: int, count: float, recent_hours: int = RECENT_HOURS, spikes: bool = True
+    ) -> Array:
         """As `Variation.inflation`, learned without the last `recent_hours`."""
         columns = _PLACES[figure].columns
-        return self._variation(figure, recent_hours).inflation(hours, end, count)[columns]
+        return self._variation(figure, recent_hours).inflation(hours, end, count, spikes)[columns]
 
     def is_steady(self, figure: Figure, recent_hours: int = RECENT_HOURS) -> bool:
         """As `Variation.is_steady`, learned without the last `recent_hours`."""

@@ -8,7 +8,8 @@ import numpy as np
 from calmon.alerts.context import Context, ladder
 from calmon.alerts.rules.persistence import Persistence, Quoted, lowest, recovered
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
-from calmon.alerts.rules.slices import SliceTests, class_mask, fields_of, findings, required_sigmas
+from calmon.alerts.rules.slices import SliceTests, class_mask, fields_of, findings, firing_slices, required_sigmas
+from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.calibration.estimates import Estimate
 from calmon.calibration.evidence import Gaps
 from calmon.calibration.scores import Array
@@ -122,24 +123,28 @@ def _as_seen(good: Gaps, quoted: Quoted) -> float:
 def calibration_break(context: Context, rule: Rule) -> Iterator[Finding]:
     """ECE is over the limit beyond doubt, however briefly: overall or in a segment."""
     spans = ladder(rule.window_hours)
+    judged = len(spans)
+    if firing_slices(context, rule):  # a small segment needs more hours than the window's to show that it has recovered
+        spans += tuple(hours for hours in ladder(LOOKBACK_HOURS) if hours > rule.window_hours)
     cube = context.trailing(spans, fields_of(context, rule))
     sampled = Estimate(cube.cells)
-    estimate = context.varying(sampled, spans, rule.sigmas)
+    estimate = context.varying(sampled[:judged], spans[:judged], rule.sigmas)
     enough = estimate.labels >= rule.min_labels
     bound = np.where(enough, estimate.gaps.at_least(required_sigmas(rule, cube.slices)), -1)
     breach = bound.max(0) > rule.limit
     # The whole model is on its way to firing once its estimate is over the limit; segments then wait for it.
     pending = (enough & (estimate.gaps.at_least(0) > rule.limit) & (bound > 0)).any(0)
-    first_long = int(len(spans) * (1 - _RECOVERY_WINDOWS))
+    first_long = int(judged * (1 - _RECOVERY_WINDOWS))
     long = sampled[first_long:]
     back = recovered(long, rule.limit, rule.min_labels)
     clear = back.any(0) & ~breach & ~pending
     tests = SliceTests(breach, clear, known=enough[-1], pending=pending)
 
     def describe(i: int) -> Finding:
-        best = int(bound[:, i].argmax()) if breach[i] else len(spans) - 1
         if clear[i]:
             best = first_long + lowest(long, back, i)
+            return _described(context, Quoted(sampled[best, i], context.seen(spans[best])), rule.limit)
+        best = int(bound[:, i].argmax()) if breach[i] else judged - 1
         return _described(context, Quoted(estimate[best, i], context.seen(spans[best])), rule.limit)
 
     return _in_domain(context, findings(context, rule, cube.slices, tests, describe))

@@ -27,6 +27,8 @@ _EARNED_SHARE = 0.5
 # It clears under this share of the rise that fires, or once it is earned by this much evidence.
 _OVERCONFIDENCE_CLEARS_AT = 0.75
 _EARNED_SIGMAS = 2
+# A rise that has lasted for two windows is the evidence, and labels need only bear out that it is unearned.
+_LASTING_GAP_SIGMAS = 1.5
 
 # A shift clears once each window is under this share of the limit, or this far short of the evidence that fires.
 _SHIFT_CLEARS_AT = 0.75
@@ -72,6 +74,8 @@ def overconfidence(context: Context, rule: Rule, reference: Reference) -> Findin
     is_unearned = rise > earned
     widened = now.gaps - good.gaps
     breach = has_risen and is_unearned and widened.net > rule.sigmas * widened.sd
+    if not breach and rise > needed and is_unearned and widened.net > _LASTING_GAP_SIGMAS * widened.sd:
+        breach = _has_lasted(context, rule, reference, hours, needed)
     surely_earned = widened.net + _EARNED_SIGMAS * widened.sd < (1 - _EARNED_SHARE) * rise
     clear = rise < _OVERCONFIDENCE_CLEARS_AT * needed or surely_earned
     summary = (
@@ -86,6 +90,17 @@ def overconfidence(context: Context, rule: Rule, reference: Reference) -> Findin
         labels=now.labels,
         threshold=good.confidence + max(needed, earned),
     )
+
+
+def _has_lasted(context: Context, rule: Rule, reference: Reference, hours: int, needed: float) -> bool:
+    """Whether confidence was up in the window before too, and the two together are unusual. No spike explains that."""
+    if context.labelled_past.is_steady("gaps") or context.hours_served < 2 * hours - 1:
+        return False
+    halves = Estimate(context.periods([2 * hours, hours]).overall)
+    rises = halves.confidence - reference.overall.confidence
+    (inflation,) = context.inflation("mean_confidence", 2 * hours, rule.sigmas, spikes=False)
+    sd = reference.overall.confidence_sd * (inflation / halves.requests.sum() + 1 / reference.size) ** 0.5
+    return bool((rises > needed).all() and rises.mean() > rule.sigmas * sd)
 
 
 @against_reference

@@ -69,7 +69,7 @@ def findings(
 
     `describe` gives the figures of the slice with that index. Its verdict and segment are set here.
     """
-    firing = _firing_slices(context, rule)
+    firing = firing_slices(context, rule)
     affected_classes: dict[str, Finding] = {}
     for i, (field, value) in enumerate(slices):
         is_whole = i == 0
@@ -89,7 +89,8 @@ def findings(
         yield Finding(Verdict.CLEAR, "No predicted class is affected any more.", segment=ALL_CLASSES)
 
 
-def _firing_slices(context: Context, rule: Rule) -> set[Slice]:
+def firing_slices(context: Context, rule: Rule) -> set[Slice]:
+    """The segments and predicted classes for which a rule fires."""
     slices: set[Slice] = set()
     for alert in context.snapshot.alerts.values():
         if alert.state == "firing" and alert.rule == rule.name and alert.model_version == context.name:

@@ -82,6 +82,8 @@ def coverage_shift(context: Context, rule: Rule, reference: Reference) -> Findin
     unexplained_sd = (own_sd**2 + expected_variance) ** 0.5
     beyond_mix = unexplained > max(_UNEXPLAINED_SHARE * rule.limit, rule.sigmas * unexplained_sd)
     breach = abs(shift) > rule.limit and beyond_mix
+    if not breach and abs(shift) > rule.limit and unexplained > _UNEXPLAINED_SHARE * rule.limit:
+        breach = _has_lasted(context, rule, usual, float(unexplained), expected_variance)
     clear = abs(shift) < _COVERAGE_CLEARS_AT * rule.limit - sampling_sd
     summary = (
         f"Coverage is {coverage:.1%} over {rule.window_hours} hours, against {usual:.1%} in the reference, "
@@ -96,6 +98,20 @@ def coverage_shift(context: Context, rule: Rule, reference: Reference) -> Findin
         details={"coverage": coverage, "reference": usual},
         cites_reference=True,
     )
+
+
+def _has_lasted(context: Context, rule: Rule, usual: float, unexplained: float, expected_variance: float) -> bool:
+    """Whether the window before was past the limit too, and the two together are unusual. No spike explains that."""
+    hours = 2 * rule.window_hours
+    if context.past.is_steady("coverage") or context.hours_served < hours - 1:
+        return False
+    cells = context.periods([hours, rule.window_hours], labelled=False, flat=True).overall
+    requests = cells.requests.sum(-1)
+    shifts = ratio(cells.covered.sum(-1), requests, usual) - usual
+    (inflation,) = context.inflation("coverage", hours, rule.sigmas, spikes=False)
+    sd = (inflation * _variance_of(usual) / requests.sum() + expected_variance) ** 0.5
+    earlier = shifts[0] * np.sign(shifts[1])
+    return bool(earlier > rule.limit and (min(earlier, unexplained) + unexplained) / 2 > rule.sigmas * sd)
 
 
 def _variance_of(coverage: float) -> float:
