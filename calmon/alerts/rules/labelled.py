@@ -73,7 +73,7 @@ def overconfidence(context: Context, rule: Rule, reference: Reference) -> Findin
     earned = float(now.accuracy - good.accuracy) / _EARNED_SHARE
     is_unearned = rise > earned
     widened = now.gaps - good.gaps
-    breach = has_risen and is_unearned and widened.net > rule.sigmas * widened.sd
+    breach = bool(has_risen and is_unearned and widened.net > rule.sigmas * widened.sd)
     if not breach and rise > needed and is_unearned and widened.net > _LASTING_GAP_SIGMAS * widened.sd:
         breach = _has_lasted(context, rule, reference, hours, needed)
     surely_earned = widened.net + _EARNED_SIGMAS * widened.sd < (1 - _EARNED_SHARE) * rise
