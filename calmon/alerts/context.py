@@ -13,7 +13,7 @@ from calmon.alerts.recall import recalled_past
 from calmon.alerts.snapshot import LOOKBACK_HOURS, HourlyTraffic, Snapshot
 from calmon.calibration.estimates import Estimate
 from calmon.calibration.sample import NO_VALUE
-from calmon.calibration.scores import Array
+from calmon.calibration.scores import Array, ratio
 from calmon.data.catalog import CalibratorFilter, ModelVersion, Reference
 from calmon.data.cube import WHOLE, Cube
 from calmon.data.history import ALL_TRAFFIC
@@ -28,6 +28,9 @@ _LADDER = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 168, 336)
 _AFTER_SWAP = 1.5
 # Labels that are at most this far behind are read with the requests, as the newest days are left out anyway.
 _PROMPT_HOURS = 12
+# Up to this inflation may be a pattern or a short past. Beyond it, requests come in clumps.
+_CLUMPED_INFLATION = 4
+_LEAST_SHARE = 1e-6  # a divisor for a slice with no requests
 # Segments are ranked by a lower bound on ECE, so that noise names none. A notification has room for a few.
 _WORST_SEGMENT_SIGMAS = 2
 _WORST_SEGMENTS = 3
@@ -140,12 +143,17 @@ class Context:
     def varying(self, estimate: Estimate, spans: Sequence[int], sigmas: float) -> Estimate:
         """An estimate of the last `spans` hours, one to a row, with the model's usual variation in its noise.
 
-        A segment is taken to vary by the same multiple of its sampling noise as the whole model.
+        Any second axis is of slices. A segment is taken to vary by the same multiple of its sampling noise as the whole
+        model, and by more where the whole varies much: one clump of requests can fall into a single segment.
         """
         if not sigmas or self.labelled_past.is_steady("gaps"):
             return estimate
         inflation = np.array([self.inflation("gaps", hours, sigmas) for hours in spans])
-        return estimate.varying(np.expand_dims(inflation, tuple(range(1, estimate.labels.ndim))))
+        if estimate.labels.ndim == 1:
+            return estimate.varying(inflation)
+        shares = ratio(estimate.requests, estimate.requests[:, :1], 1).clip(_LEAST_SHARE, 1)[..., None]
+        in_clumps = np.maximum(inflation - _CLUMPED_INFLATION, 0)[:, None]
+        return estimate.varying(inflation[:, None] + in_clumps * (shares**-0.5 - 1))
 
     @cached_property
     def labelled_end(self) -> int:

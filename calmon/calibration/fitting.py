@@ -8,9 +8,8 @@ from calmon.calibration.scores import Array
 from calmon.calibration.temperature import fit_group_temperatures, fit_temperature
 from calmon.errors import CalmonError
 from calmon.schemas.artifact import Calibrator, Temperature
+from calmon.schemas.config import SEGMENT_METHOD
 
-SEGMENT_METHOD = "segment_temperature:"
-"""Followed by a segment field, it names the method with a temperature for each of that field's values."""
 DIRICHLET_CLASSES = 100
 """The most classes for the Dirichlet method, whose parameters grow as the square of their number."""
 FOLDS = 5

@@ -148,7 +148,7 @@ def accept(client: "StateClient", as_json: bool, **parameters: Any) -> None:
         return
     say(
         f"{level['model_version']} is now held to an accuracy of {level['accuracy']:.1%} and a coverage at risk of "
-        f"{level['coverage_at_risk']:.1%}, from {level['labels']:,} labels."
+        f"{level['coverage_at_risk']:.1%}, from {level['labels']:,} labels. The daemon's next pass ends the tickets."
     )
 
 

@@ -105,6 +105,8 @@ def event_line(event: Mapping[str, Any]) -> str:
     match event["type"]:
         case "alert":
             heading = event["severity"].upper() if event["state"] == "firing" else "resolved"
+            if heading == "PAGE" and not event.get("paged", True):  # its incident had paged already
+                heading = "ADDED"
             subject = f"{event['rule']} {cell(event['segment'])}" if event["segment"] else event["rule"]
             text = f"{subject}: {event['summary']}"
         case "refit":

@@ -23,6 +23,10 @@ _ONE_SIDED_LABELS = 20
 _ONE_SIDED_HOURS = 48
 # From two days on, a wait reads better in days.
 _HOURS_SHOWN = 48
+_ALL_POSITIVE = (
+    "Every label so far names the positive class, so none is judged; if no label means the other class, "
+    "say so with `horizon_days` and `silence_class` in [labels]."
+)
 
 
 class Maturity(NamedTuple):
@@ -62,10 +66,15 @@ class _Delays(NamedTuple):
 
 def maturity(history: History, config: Config, model_version: str, now: float) -> Maturity:
     """Work out a model version's maturity as of `now`. It takes the span of its traffic and one flat cube."""
-    if horizon_days := config.label_terms(model_version).horizon_days:
-        wait = math.ceil(24 * horizon_days)
+    hours = 24 * (config.retention_days + _COMPLETE_DAYS)
+    delays = _read(history, model_version, hours, now)
+    terms = config.label_terms(model_version)
+    if terms.horizon_days:
+        wait = math.ceil(24 * terms.horizon_days)
+        if delays and _is_all_positive(delays) and not _has_assumed_labels(history, model_version, delays, hours):
+            wrong_class = f" The model has no class {terms.silence_class!r}." if terms.silence_class else ""
+            return Maturity(wait, False, True, _ALL_POSITIVE + wrong_class, True)
         return Maturity(wait, True, True, f"Requests are judged at the stated horizon of {_duration(wait)}.", True)
-    delays = _read(history, model_version, 24 * (config.retention_days + _COMPLETE_DAYS), now)
     if delays is None:
         return _PROMPT
 
@@ -76,12 +85,8 @@ def maturity(history: History, config: Config, model_version: str, now: float) -
     wait = math.ceil(age + idle - outlived) if age else 0
 
     one_sided = _is_one_sided(delays)
-    if one_sided and delays.positive is not None and (delays.positive == delays.labels).all():
-        explanation = (
-            "Every label so far names the positive class, so none is judged; if no label means the other class, "
-            "say so with `horizon_days` and `silence_class` in [labels]."
-        )
-        return Maturity(wait, False, False, explanation, True)
+    if _is_all_positive(delays):
+        return Maturity(wait, False, False, _ALL_POSITIVE, True)
     longest = _longest_visible(delays.labels, 24 * config.retention_days)
     if still_arriving(delays.labels, delays.cohorts.later(idle if outlived else 0), longest, one_sided):
         explanation = (
@@ -93,6 +98,17 @@ def maturity(history: History, config: Config, model_version: str, now: float) -
         return _PROMPT
     explanation = f"Labels of {what} come at different speeds, so requests are judged after {_duration(age)}."
     return Maturity(wait, True, False, explanation, True)
+
+
+def _is_all_positive(delays: _Delays) -> bool:
+    return _is_one_sided(delays) and delays.positive is not None and bool((delays.positive == delays.labels).all())
+
+
+def _has_assumed_labels(history: History, model_version: str, delays: _Delays, hours: int) -> bool:
+    """Whether silence stood for a label in the `hours` that the delays are from: more labels count than came."""
+    end = math.ceil(delays.anchor)
+    sums = history.cube(model_version, [], [end - hours, end], flat=True).overall
+    return bool(sums.labels.sum() > sums.matched.sum())
 
 
 def _read(history: History, model_version: str, hours: int, now: float) -> _Delays | None:

@@ -8,7 +8,7 @@ import numpy as np
 from calmon.alerts.context import Context
 from calmon.calibration.assess import Assessment
 from calmon.calibration.metrics import BINS
-from calmon.calibration.sample import Categories, effective_size
+from calmon.calibration.sample import Categories, Sample, effective_size
 from calmon.calibration.scores import Array, ratio
 from calmon.calibration.variation import DAY
 from calmon.reports.past import RECENT_HOURS
@@ -108,6 +108,12 @@ def evidence(before: Assessment, after: Assessment, rows: Array, noise: Noise) -
     if noise.is_steady:
         borne_out = max(borne_out, _capped_nats(weights, gains, queries))
     return min(mean * effective_size(weights) / noise.inflation, borne_out)
+
+
+def repeat_inflation(sample: Sample) -> float:
+    """By how many times the variance of a mean grows because some queries were asked again and again."""
+    by_query = np.bincount(_queries(sample.logits, sample.labels), sample.weights)
+    return float(by_query @ by_query / (sample.weights @ sample.weights))
 
 
 def _capped_nats(weights: Array, gains: Array, queries: Array) -> float:

@@ -12,7 +12,7 @@ from calmon.calibration.evidence import Gaps, sigmas_for
 from calmon.calibration.metrics import BINS
 from calmon.calibration.sample import NO_VALUE, Categories, effective_size
 from calmon.calibration.scores import Array, ratio
-from calmon.jobs.gain import GainSums, Noise, evidence
+from calmon.jobs.gain import GainSums, Noise, evidence, repeat_inflation
 from calmon.jobs.refit import QUARTERS, RefitResult, Spans
 from calmon.schemas.config import RefitSettings
 
@@ -146,16 +146,20 @@ class Gate:
     @cached_property
     def _helps_ece(self) -> bool:
         """Whether ECE is high and surely falls, with no worse NLL. Where days differ, only the NLL proves anything."""
+        if not (self.ece_high and self.noise.is_steady):
+            return False
         before = self._varying(self.result.before)
         # The alert may only be waiting for labels enough to resolve, so the held-out ones must bear it out.
-        is_high = self.ece_high and self.noise.is_steady and before.at_least(_SURE_SIGMAS) > self.ece_limit
+        is_high = before.at_least(_SURE_SIGMAS) > self.ece_limit
         fall = _ece(self.result.before) - _ece(self.result.after)
         return bool(
             is_high and fall >= max(self.settings.min_ece_gain, _SURE_SIGMAS * float(before.sd)) and self._gain >= 0
         )
 
     def _varying(self, assessed: Assessment) -> Gaps:
-        return assessed.overall.gaps.inflated(np.full(BINS, self.noise.inflation), self.noise.inflation)
+        """Its gaps, with the model's usual variation, or that of repeated queries before any has been learned."""
+        inflation = max(self.noise.inflation, repeat_inflation(assessed.sample))
+        return assessed.overall.gaps.inflated(np.full(BINS, inflation), inflation)
 
     @cached_property
     def _has_changed(self) -> bool:

@@ -7,6 +7,7 @@ import msgspec
 from calmon.data.catalog import ModelVersion
 from calmon.data.serving import awaits_sign, no_sign_reason, recent_shares
 from calmon.jobs.monitor import Monitor
+from calmon.monitor.outcomes import states_silence
 from calmon.schemas.records import STREAMS
 from calmon.schemas.status import AdoptionUnknown, LabelStatus, ReceiverStatus, Status, StreamStatus, VersionStatus
 from calmon.schemas.times import HOUR, hour_of, iso
@@ -59,6 +60,7 @@ def status_of(monitor: Monitor, now: float) -> Status:
             receivers[name] = ReceiverStatus(backlog.messages, now - backlog.oldest_time)
     versions = _versions(monitor, now)
     warnings = [] if receivers else [NO_RECEIVER]
+    warnings += _unknown_silence_classes(monitor)
     for row in versions:
         if row.adoption_unknown == "no_sign" and not row.retired:
             warnings.append(f"{row.model_version}: {no_sign_reason(monitor.catalog.model(row.model_version))}")
@@ -79,6 +81,18 @@ def status_of(monitor: Monitor, now: float) -> Status:
         firing=sum(alert.state == "firing" for alert in monitor.alert_store.alerts.values()),
         warnings=warnings,
     )
+
+
+def _unknown_silence_classes(monitor: Monitor) -> list[str]:
+    """A warning for each `silence_class` that none of the versions under it has, as when it is misspelt."""
+    is_known: dict[str, bool] = {}
+    for name, model in monitor.catalog.versions.items():
+        if silence_class := monitor.config.label_terms(name).silence_class:
+            applies = states_silence(monitor.pipeline.settings, name, model)
+            is_known[silence_class] = is_known.get(silence_class, False) or applies
+    return [
+        f"`silence_class` is {name!r}, but no model has that class." for name, known in is_known.items() if not known
+    ]
 
 
 def _stream(reader: Reader, stream: str) -> StreamStatus:

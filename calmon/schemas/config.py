@@ -20,12 +20,12 @@ from calmon.schemas.records import RECORDS, Decision, Probability
 
 CLASS_FIELD = "top_intent"
 GROUP_FIELD = "class_group"
+METHODS = ("temperature", "class_temperature", "bias", "vector", "dirichlet", "platt", "isotonic")
+SEGMENT_METHOD = "segment_temperature:"
+"""Followed by a segment field, it names the method with a temperature for each of that field's values."""
 
 FieldName = Annotated[str, Meta(pattern=r"^[^@\x00-\x1f][^\x00-\x1f]{0,99}$")]
 Price = Annotated[float, Meta(ge=0)]
-Method = Annotated[
-    str, Meta(pattern=r"^(temperature|class_temperature|segment_temperature:.+|bias|vector|dirichlet|platt|isotonic)$")
-]
 WindowHours = Annotated[int, Meta(ge=1, le=14 * 24)]
 
 
@@ -151,13 +151,19 @@ class RefitSettings(Section):
     """`[refit]`: the refit's window, and what a promotion takes."""
 
     auto_promote: bool = True
-    methods: Annotated[list[Method], Meta(min_length=1)] = field(default_factory=lambda: ["temperature"])
+    methods: Annotated[list[str], Meta(min_length=1)] = field(default_factory=lambda: ["temperature"])
     window_days: Annotated[int, Meta(ge=3, le=90)] = 14
     hold_hours: Annotated[int, Meta(ge=4, le=72)] = 48
     min_labels: Annotated[int, Meta(ge=40)] = 100
     min_nll_gain: Positive = 0.01
     min_ece_gain: Positive = 0.01
     probation_days: Annotated[int, Meta(ge=0, le=30)] = 7
+
+    def __post_init__(self) -> None:
+        for method in self.methods:
+            if method not in METHODS and not method.startswith(SEGMENT_METHOD):
+                known = ", ".join([*METHODS, SEGMENT_METHOD + "FIELD"])
+                raise ValueError(f"unknown method {method!r} in `methods`; choose from {known}")
 
 
 class RuleSettings(Section):
@@ -237,6 +243,9 @@ class Config(Section):
                 raise ValueError(
                     f"unknown field `{min(unknown)}` in [input.{kind}]; known: {', '.join(sorted(allowed))}"
                 )
+        for method in self.refit.methods:
+            if method.startswith(SEGMENT_METHOD) and method.removeprefix(SEGMENT_METHOD) not in self.segments:
+                raise ValueError(f"the method {method!r} in [refit] names a field that is not in `segments`")
         for route in self.routes:
             if missing := set(route.receivers) - self.receivers.keys():
                 name = min(missing)

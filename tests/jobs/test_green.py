@@ -40,6 +40,12 @@ def test_a_swap_leaves_the_lost_accuracy_open_until_a_person_accepts_it(swapped)
     assert "accuracy_drop" in monitor.firing()
 
 
+def test_a_level_that_is_accepted_just_after_a_swap_rests_on_the_whole_range(swapped):
+    monitor, _, end = swapped
+    level = monitor.call("POST", "/v1/accept", end, **{"from": iso(START)})
+    assert level["labels"] == monitor.metrics()[0]["labels"]
+
+
 def test_a_level_is_not_accepted_on_a_few_labels(rig):
     monitor = rig().baseline(DRIFTED)
     end = monitor.send(DRIFTED.but(label_rate=0.002))

@@ -45,6 +45,8 @@ def logs(traffic):
         ('[labels]\nhorizon_days = 2\nsilence_class = "a"\nsilence_confirms = true', "not both"),
         ("[labels]\nhorizon_days = 30", "set `retention_days` to 44"),
         ('[models.m]\nversions = ["*"]\nhorizon_days = 20.5', "set `retention_days` to 35"),
+        ('[refit]\nmethods = ["bais"]', "unknown method 'bais'"),
+        ('[refit]\nmethods = ["segment_temperature:nope"]', "not in `segments`"),
         ("[labels]\nhorizon_days = nan", "horizon_days"),
         ('[labels]\nexclude_sources = ["a"]\ntrust_sources = ["A"]', "is in both"),
     ],
@@ -141,3 +143,18 @@ def test_a_backtest_repairs_a_drift_from_corrections_alone(tmp_path):
     assert swaps[-1] == pytest.approx(2 * traffic.simulator.temperature, rel=0.15)
     (scores,) = events[-1]["models"]
     assert scores["nll_served"] < scores["nll_never_refitted"]
+
+
+@pytest.mark.parametrize("silence", ["", 'silence_class = "god"', 'silence_class = "good"'])
+def test_chargebacks_alone_page_no_one_whether_silence_is_stated_misspelt_or_not(rig, silence):
+    traffic = FRAUD.but(hours=120, per_hour=200)
+    monitor = rig(f"[labels]\nhorizon_days = 1\n{silence}").baseline(traffic)
+    requests, _, chargebacks = logs(traffic)
+    end = START + 120 * HOUR
+    monitor.add("inference", requests, end - 1)
+    monitor.add("feedback", chargebacks, end - 1)
+    monitor.loop.tick(end)
+    (run,) = monitor.service.runs.recent()
+    assert not monitor.firing()
+    assert ("names the positive class" in run.reason) == ("good" not in silence)
+    assert any("'god'" in warning for warning in monitor.status()["warnings"]) == ("god" in silence)

@@ -10,6 +10,7 @@ from calmon.app.operations.operation import Time, operation
 from calmon.app.service import Service
 from calmon.data.catalog import Reference
 from calmon.data.cube import MARGIN, OVERALL, STEP, TRUTH
+from calmon.data.history import ALL_TRAFFIC
 from calmon.errors import CalmonError
 from calmon.jobs.registry import Change
 from calmon.reports.figures import risk_curve
@@ -72,11 +73,12 @@ def accept(
     window = service.mature_window if start or end else service.window
     edges = window(name, start, end, _ACCEPTED_HOURS, now)
     context = Context(service.evaluator.snapshot(min(now, edges[1] * HOUR)), name)
+    if not context.labelled.maturity.settled:
+        raise CalmonError(context.labelled.maturity.explanation)
     if not (start or end):
         edges = _last_labelled_hours(context)
-    assert context.serving
     with service.registry.change(name, now) as change:
-        level = _reference(change, context.serving, [OVERALL, STEP], edges)
+        level = _reference(change, None, [OVERALL, STEP], edges)
         change.accept(level)
     curve = risk_curve(level.cube)
     step = curve.best_step(service.config.target_risk)
@@ -92,17 +94,19 @@ def accept(
 
 def _last_labelled_hours(context: Context) -> tuple[int, int]:
     """The last two days whose labels are in, or more days if they have too few."""
-    end = context.labelled_end
-    labels = context.labelled.counts(context.served)
+    end = context.labelled.end()
+    labels = context.labelled.counts()
     lengths = range(_ACCEPTED_HOURS, LOOKBACK_HOURS, 24)
     hours = next((hours for hours in lengths if labels[-hours:].sum() >= _FEWEST_LABELS), LOOKBACK_HOURS)
     return end - hours, end
 
 
-def _reference(change: Change, version: str, fields: list[str], edges: Sequence[int]) -> Reference:
-    """The sums of one calibrator's traffic in a range of hours. Raises `CalmonError` if its labels are too few."""
-    cube = change.history.cube(change.model.name, fields, edges, change.model.served_by(version))
+def _reference(change: Change, version: str | None, fields: list[str], edges: Sequence[int]) -> Reference:
+    """The sums of a range of hours, under one calibrator or all. Raises `CalmonError` if its labels are too few."""
+    served = change.model.served_by(version) if version else ALL_TRAFFIC
+    cube = change.history.cube(change.model.name, fields, edges, served)
     labels = cube.overall.labels.sum()
     if labels < _FEWEST_LABELS:
-        raise CalmonError(f"that range has {labels:.0f} labels under {version}; it needs {_FEWEST_LABELS}")
+        under = f" under {version}" if version else ""
+        raise CalmonError(f"that range has {labels:.0f} labels{under}; it needs {_FEWEST_LABELS}")
     return Reference(cube.pack(), float(cube.overall.requests.sum()))
