@@ -7,7 +7,7 @@ import numpy as np
 from calmon.alerts.memory import Occasion
 from calmon.alerts.snapshot import LOOKBACK_HOURS, HourlyTraffic, Snapshot
 from calmon.calibration.scores import Array, ratio
-from calmon.calibration.variation import DAY
+from calmon.calibration.series import DAY
 from calmon.data.catalog import CalibratorFilter
 from calmon.data.history import ALL_TRAFFIC
 from calmon.data.maturity import Maturity, maturity

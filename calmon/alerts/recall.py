@@ -3,7 +3,7 @@
 from calmon.alerts.labelled_hours import LabelledHours
 from calmon.alerts.memory import Occasion
 from calmon.alerts.snapshot import HourlyTraffic, Snapshot
-from calmon.calibration.variation import DAY
+from calmon.calibration.series import DAY
 from calmon.reports.past import PAST_HOURS, Past
 from calmon.schemas.alerts import alert_key
 from calmon.schemas.times import HOUR, hour_after, hour_of, parse_time

@@ -6,16 +6,14 @@ On steady traffic the inflation is 1.
 """
 
 import math
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from calmon.calibration.evidence import chi_squared_mean, sigmas_for
 from calmon.calibration.scores import Array, ratio
-
-DAY = 24
-WEEK = 7 * DAY
+from calmon.calibration.series import DAY, WEEK, Series
 
 # The hours that stand in for a day in a young series: enough to hold some labels, and the first day has several.
 _SHORT_STEP = 3
@@ -48,80 +46,6 @@ _PATTERN_SHARE = 0.5
 _STUDENT_WIDENING = 3.3
 
 
-class Series(NamedTuple):
-    """Hourly sums of some figures, oldest first. Over any hours, a figure is its sum divided by the size."""
-
-    sums: Array
-    """By hour and figure."""
-    variances: Array
-    """The sampling variance of each of the `sums`."""
-    sizes: Array
-    """The requests that each hour's sums stand for."""
-    counts: Array
-    """The requests or labels that they rest on."""
-    eras: Array
-    """Hours are compared only within one era, such as the turn of one calibrator. -1 leaves an hour out."""
-
-    def until(self, hour: int) -> "Series":
-        """The hours before this index."""
-        return Series(*(column[: max(hour, 0)] for column in self))
-
-    @property
-    def days(self) -> float:
-        """For how long there has been data."""
-        busy = np.flatnonzero(self.sizes)
-        return (busy[-1] - busy[0] + 1) / DAY if len(busy) else 0.0
-
-
-def shares_series(counts: Array, eras: Array) -> Series:
-    """The series of a histogram's shares, from its counts by hour and category."""
-    sizes = counts.sum(1)
-    shares = ratio(counts.sum(0), sizes.sum(), 0)
-    return Series(counts, np.outer(sizes, shares * (1 - shares)), sizes, sizes, eras)
-
-
-class _Windows(NamedTuple):
-    """The figures of every run of some hours, by the hour in which it ends."""
-
-    values: Array
-    variances: Array
-    sizes: Array
-    eras: Array
-
-
-class _Steps(NamedTuple):
-    """Squared differences between pairs of windows, and what sampling alone would give, both weighted by size."""
-
-    seen: Array
-    expected: Array
-
-    @property
-    def inflation(self) -> Array:
-        """For each figure, how many times larger the differences are than sampling explains."""
-        return ratio(self.seen.sum(0), self.expected.sum(0), 1)
-
-    @property
-    def typical(self) -> float:
-        """The mean inflation of the figures that have data."""
-        has_data = self.expected.any(0)
-        return float(self.inflation[has_data].mean()) if has_data.any() else 1.0
-
-    @property
-    def tail_inflation(self) -> Array:
-        """The same, or that of the large differences where they are rare and far out.
-
-        The fourth moment over three times the second is the variance of a normal, and more for heavier tails.
-        """
-        squares = ratio(self.seen, self.expected.mean(0), 0)
-        return np.maximum(self.inflation, ratio((squares**2).sum(0), 3 * squares.sum(0), 0))
-
-    def without_worst_run(self, length: int) -> "_Steps":
-        """These steps but for the run of `length` that holds the most."""
-        sizes = ratio(self.seen, self.expected.mean(0), 0).sum(1)
-        first = int(np.convolve(sizes, np.ones(length), "valid").argmax())
-        return _Steps(*(np.delete(column, slice(first, first + length), 0) for column in self))
-
-
 class Variation:
     """The usual variation of a series' figures. `start` is the hour, since the epoch, of its first row.
 
@@ -133,17 +57,12 @@ class Variation:
     def __init__(self, series: Series, start: int, recent_hours: int, may_be_steady: bool = True) -> None:
         earlier = series.until(len(series.sizes) - recent_hours)
         is_young = earlier.days < _FEWEST_DAYS
-        series = series if is_young else earlier
-        self._series = series
         self._start = start
         self._may_be_steady = may_be_steady
         self._step = _SHORT_STEP if is_young else DAY
+        self._series = _split_at_lasting_change(series if is_young else earlier, self._step)
         self._learned: dict[tuple[int, bool], tuple[Array, float]] = {}
         self._patterns: dict[int, Array] = {}
-        kept = series.eras >= 0
-        self._running = [_running_total(column, kept) for column in series[:4]]
-        self._eras = series.eras
-        self._eras = self._eras_around_lasting_change()
 
     def inflation(self, hours: int, end: int, count: float, spikes: bool = True) -> Array:
         """For each figure, its variance over the `hours` before `end` as a multiple of its sampling variance.
@@ -159,22 +78,6 @@ class Variation:
         pattern = self._pattern(hours)[(end - 1 - self._start) % self._period] * size**0.5
         return (noise + _PATTERN_SHARE * pattern) ** 2
 
-    def _eras_around_lasting_change(self) -> Array:
-        """The eras, with a new one from where the figures changed for good, if they did. That is no variation."""
-        sums, variances, sizes, _ = self._running
-        splits = np.arange(self._step, len(self._eras) - self._step + 1)
-        before = ratio(1.0, sizes[splits], 0)[:, None]
-        after = ratio(1.0, sizes[-1] - sizes[splits], 0)[:, None]
-        change = sums[splits] * before - (sums[-1] - sums[splits]) * after
-        noise = variances[-1] / max(sizes[-1], 1) * (before + after)
-        usual = np.maximum(self._steps(self._step, [self._step], stride=self._step).inflation, 1)
-        squared_sigmas = ratio(change**2 * (before * after > 0), noise * usual, 0).max(1)
-        if squared_sigmas.max(initial=0) < _LASTING_SIGMAS**2:
-            return self._eras
-        hours_after = np.arange(len(self._eras)) - splits[squared_sigmas.argmax()]
-        eras = np.where(hours_after < 0, self._eras, self._eras + self._eras.max() + 1)
-        return np.where((self._eras < 0) | (np.abs(hours_after) <= _CHANGE_SHARE * self._step), -1, eras)
-
     @cached_property
     def is_steady(self) -> bool:
         """Whether all hours are alike, as with independent draws."""
@@ -186,7 +89,7 @@ class Variation:
         if not self._may_be_steady:
             return False
         lag = WEEK if self._period == WEEK else self._step
-        steps = self._steps(self._step, [lag], stride=self._step)
+        steps = self._series.steps(self._step, [lag], stride=self._step)
         if len(steps.seen) < _FEWEST_STEPS:
             return True
         calm = steps
@@ -203,10 +106,10 @@ class Variation:
     @cached_property
     def _period(self) -> int:
         """A week where weekdays differ from each other, and otherwise a day."""
-        weekly = self._steps(DAY, [WEEK], stride=DAY)
+        weekly = self._series.steps(DAY, [WEEK], stride=DAY)
         if len(weekly.seen) < _FEWEST_STEPS:
             return DAY
-        daily = self._steps(DAY, [DAY * lag for lag in _LAGS], stride=DAY)
+        daily = self._series.steps(DAY, [DAY * lag for lag in _LAGS], stride=DAY)
         return WEEK if max(weekly.typical, 1) < _WEEKLY_SHARE * daily.typical else DAY
 
     @cached_property
@@ -217,8 +120,8 @@ class Variation:
         if self._period == WEEK:
             return True
         quarter_day = DAY // 4
-        unlike = self._steps(quarter_day, [DAY // 2], stride=quarter_day)
-        like = self._steps(quarter_day, [DAY], stride=quarter_day)
+        unlike = self._series.steps(quarter_day, [DAY // 2], stride=quarter_day)
+        like = self._series.steps(quarter_day, [DAY], stride=quarter_day)
         tests = len(unlike.seen) * int(unlike.expected.any(0).sum())
         return bool(_is_beyond_chance(unlike.typical / max(like.typical, 1), tests))
 
@@ -231,21 +134,16 @@ class Variation:
             excess = np.maximum(self._measure(measured, spikes), self._measure(min(hours, self._step), spikes))
             # What moves some hours may move their whole day. Beyond that, windows are taken to average out.
             lasting = max(min(hours, DAY) / measured, 1)
-            hourly_count = self._running[3][-1] / max(self._kept_hours, 1)
+            hourly_count = self._series.running.counts[-1] / self._series.kept_hours
             self._learned[hours, spikes] = (excess * lasting, max(hourly_count * hours, 1))
         return self._learned[hours, spikes]
-
-    @cached_property
-    def _kept_hours(self) -> int:
-        busy = np.flatnonzero(self._series.sizes)
-        return int((self._series.eras[busy[0] : busy[-1] + 1] >= 0).sum()) if len(busy) else 0
 
     def _measure(self, hours: int, spikes: bool) -> Array:
         if self._repeats_itself:
             return np.zeros(self._series.sums.shape[1])
         apart = math.ceil(hours / self._step) * self._step
         lags = [WEEK] if self._period == WEEK else [apart * lag for lag in _LAGS]
-        steps = self._steps(hours, lags, stride=min(hours, _SHORT_STEP))
+        steps = self._series.steps(hours, lags, stride=min(hours, _SHORT_STEP))
         if not len(steps.seen):
             return np.zeros(self._series.sums.shape[1])
         freedom = max(len(steps.seen) * min(hours, _SHORT_STEP) / len(lags) / max(hours, self._step), 1)
@@ -262,7 +160,7 @@ class Variation:
         return self._patterns[hours]
 
     def _measure_pattern(self, hours: int) -> Array:
-        windows = self._windows(hours)
+        windows = self._series.windows(hours)
         sizes = windows.sizes * (windows.eras >= 0)
         departures = np.zeros_like(windows.values)
         for era in np.unique(windows.eras[sizes > 0]):
@@ -270,8 +168,8 @@ class Variation:
             mean = np.average(windows.values[inside], axis=0, weights=sizes[inside])
             departures[inside] = windows.values[inside] - mean
         usual = ratio(self._folded(departures * sizes[:, None]), self._folded(sizes[:, None]), 0)
-        _, variances, all_sizes, _ = (running[-1] for running in self._running)
-        usual_size = all_sizes / max(self._kept_hours, 1) * hours
+        _, variances, all_sizes, _ = (running[-1] for running in self._series.running)
+        usual_size = all_sizes / self._series.kept_hours * hours
         return ratio(np.abs(usual), np.sqrt(ratio(variances, all_sizes * usual_size, 0)), 0)
 
     def _folded(self, hourly: Array) -> Array:
@@ -279,35 +177,23 @@ class Variation:
         padded = np.pad(hourly, ((0, -len(hourly) % self._period), (0, 0)))
         return padded.reshape(-1, self._period, hourly.shape[1]).sum(0)
 
-    def _windows(self, hours: int) -> _Windows:
-        last = np.arange(len(self._series.sizes))
-        first = np.maximum(last + 1 - hours, 0)
-        sums, variances, sizes, _ = (running[last + 1] - running[first] for running in self._running)
-        eras = self._eras
-        busy_from = np.argmax(self._series.sizes > 0) if len(last) else 0
-        is_whole = (last + 1 - hours >= busy_from) & (eras[first] == eras) & (sizes > 0)
-        per_size = ratio(1.0, sizes, 0)[:, None]
-        return _Windows(sums * per_size, variances * per_size**2, sizes, np.where(is_whole, eras, -1))
 
-    def _steps(self, hours: int, lags: list[int], stride: int) -> _Steps:
-        """Compare every `stride`th window of some hours with those that end `lags` hours before it."""
-        windows = self._windows(hours)
-        ends = np.arange(len(windows.sizes) - 1, -1, -stride)
-        later = np.concatenate([ends[ends >= lag] for lag in lags])
-        earlier = np.concatenate([ends[ends >= lag] - lag for lag in lags])
-        alike = (windows.eras[later] >= 0) & (windows.eras[later] == windows.eras[earlier])
-        later = later[alike]
-        earlier = earlier[alike]
-        weights = 1 / (1 / windows.sizes[later] + 1 / windows.sizes[earlier])[:, None]
-        seen = (windows.values[later] - windows.values[earlier]) ** 2
-        return _Steps(weights * seen, weights * (windows.variances[later] + windows.variances[earlier]))
-
-
-def _running_total(column: Array, kept: Array) -> Array:
-    """The sum of the kept rows before each row, and of all of them."""
-    totals = np.zeros((len(column) + 1, *column.shape[1:]))
-    np.cumsum((column.T * kept).T, axis=0, out=totals[1:])
-    return totals
+def _split_at_lasting_change(series: Series, step: int) -> Series:
+    """The series, with a new era from where the figures changed for good, if they did. That is no variation."""
+    sums, variances, sizes, _ = series.running
+    splits = np.arange(step, len(series.eras) - step + 1)
+    before = ratio(1.0, sizes[splits], 0)[:, None]
+    after = ratio(1.0, sizes[-1] - sizes[splits], 0)[:, None]
+    change = sums[splits] * before - (sums[-1] - sums[splits]) * after
+    noise = variances[-1] / max(sizes[-1], 1) * (before + after)
+    usual = np.maximum(series.steps(step, [step], stride=step).inflation, 1)
+    squared_sigmas = ratio(change**2 * (before * after > 0), noise * usual, 0).max(1)
+    if squared_sigmas.max(initial=0) < _LASTING_SIGMAS**2:
+        return series
+    hours_after = np.arange(len(series.eras)) - splits[squared_sigmas.argmax()]
+    eras = np.where(hours_after < 0, series.eras, series.eras + series.eras.max() + 1)
+    is_left_out = (series.eras < 0) | (np.abs(hours_after) <= _CHANGE_SHARE * step)
+    return replace(series, eras=np.where(is_left_out, -1, eras))
 
 
 def _is_beyond_chance(inflation: Array | float, tests: int, sigmas: float = _SIGMAS) -> Array:

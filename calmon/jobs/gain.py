@@ -10,7 +10,7 @@ from calmon.calibration.assess import Assessment
 from calmon.calibration.metrics import BINS
 from calmon.calibration.sample import Categories, Sample, effective_size
 from calmon.calibration.scores import Array, ratio
-from calmon.calibration.variation import DAY
+from calmon.calibration.series import DAY
 from calmon.reports.past import RECENT_HOURS
 
 # Some labels are simply wrong, so none counts for more than odds of 20 to 1.

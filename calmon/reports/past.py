@@ -11,7 +11,8 @@ from calmon.calibration.cells import Cells, by_bin
 from calmon.calibration.estimates import SIDE_OF_CELL, VARIANCE_WITHIN_BIN
 from calmon.calibration.metrics import BINS
 from calmon.calibration.scores import Array, ratio
-from calmon.calibration.variation import DAY, WEEK, Series, Variation, shares_series
+from calmon.calibration.series import DAY, WEEK, Series, shares_series
+from calmon.calibration.variation import Variation
 from calmon.data.catalog import ModelVersion
 from calmon.data.cube import MARGIN, STEP, TRUTH, Cube
 from calmon.data.history import History

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from calmon.calibration.variation import Series, Variation, shares_series
+from calmon.calibration.series import Series, shares_series
+from calmon.calibration.variation import Variation
 
 PER_HOUR = 100
 SEEDS = range(20)

@@ -14,8 +14,8 @@ from calmon.alerts.rules.window import window_of
 from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.calibration.estimates import Z95, Estimate
 from calmon.calibration.scores import Array
+from calmon.calibration.series import WEEK
 from calmon.calibration.thresholds import Curve
-from calmon.calibration.variation import WEEK
 from calmon.data.cube import STEP
 from calmon.reports.figures import risk_curve
 
