@@ -108,7 +108,9 @@ def test_refit_promote_roll_back_and_pin(loaded):
     cli("calibrators", "pin")
     assert "pinned" in cli("calibrators", "promote", version, ok=False).stderr
     cli("calibrators", "unpin"), cli("calibrators", "promote", version)
-    assert active() == version and len(cli_json("alerts", "--history")) == 3
+    assert active() == version
+    notices = [event["rule"].removeprefix("calibrator_") for event in cli_json("alerts", "--history")]
+    assert notices == ["promoted", "proposed", "rolled_back", "promoted"]
 
 
 def test_the_toolbox_on_a_stored_window(loaded):

@@ -85,8 +85,9 @@ def test_the_examples_run(page, workspace):
 
 def test_every_published_field_is_documented(workspace):
     text = (ROOT / "docs" / "metrics.md").read_text()
-    fields = {name.removesuffix("_interval") for row in (cli_json("hourly")[0], cli_json("metrics")[0]) for name in row}
-    assert {name for name in fields if f"`{name}`" not in text} == set()
+    fields = {name for row in (cli_json("hourly")[0], cli_json("metrics")[0]) for name in row}
+    documented = set(re.findall(r"`(\w+)`", text))
+    assert {name for name in fields if not {name, name.removesuffix("_interval")} & documented} == set()
 
 
 def test_links_lead_somewhere():
