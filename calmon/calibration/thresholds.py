@@ -65,6 +65,11 @@ class Curve:
         steps = np.flatnonzero(self.risk <= risk)
         return int(steps[0]) if len(steps) else None
 
+    def coverage_at(self, risk: float) -> float:
+        """The coverage of `best_step`, or 0 if no threshold keeps within `risk`."""
+        step = self.best_step(risk)
+        return 0.0 if step is None else float(self.coverage[step])
+
 
 def _from_the_top(values: Array) -> Array:
     """Each step's value plus those of all higher steps: what a threshold at that step lets through."""

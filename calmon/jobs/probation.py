@@ -55,7 +55,7 @@ class Probation:
         old = Assessment(window.sample, predict(model.artifacts[previous].parameters, window.sample))
         noise = noise_of(context, [model.active.method, model.artifacts[previous].method])
         # A spell that was swapped for may have ended since, so the last hours are judged alone as well.
-        for hours in (end - start, min(settings.hold_hours, end - start)):
+        for hours in dict.fromkeys([end - start, min(settings.hold_hours, end - start)]):
             rows = (window.hours >= end - hours) & (window.sample.labels >= 0)
             if rows.sum() < settings.min_labels:
                 continue

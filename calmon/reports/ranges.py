@@ -75,9 +75,7 @@ class RangeReport:
         row = next(records(series(self._history, self._catalog, self._name, self._edges, self._until)))
         coverage_at_target_risk = None
         if row["ece_estimate"] is not None:
-            curve = risk_curve(cube)
-            step = curve.best_step(config.target_risk)
-            coverage_at_target_risk = 0.0 if step is None else float(curve.coverage[step])
+            coverage_at_target_risk = risk_curve(cube).coverage_at(config.target_risk)
         cost = None
         if (accuracy := row["estimated_auto_route_accuracy"]) is not None:
             requests_per_day = row["requests"] * 24 / (end - start)

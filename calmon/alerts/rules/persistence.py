@@ -16,11 +16,11 @@ from calmon.calibration.estimates import Estimate
 from calmon.calibration.evidence import Gaps
 from calmon.calibration.scores import Array, ratio
 
-_BLOCKS = 4
+BLOCKS = 4
 # How many times longer the blocks are made. With two-day rules, the last fills the lookback.
 _STRETCHES = (1, 2, 4, 7)
 # The evidence that the first and last block each need. It is less than the pool's, as each has a quarter of the labels.
-_END_SIGMAS = 2.0
+END_SIGMAS = 2.0
 # Recovery takes less evidence than a breach, but enough that a figure at the level does not flap.
 _RECOVERY_SIGMAS = 1.5
 # It also takes this many times a rule's `min_labels`, which are for one block: the labels of half a window.
@@ -52,7 +52,7 @@ class _Windows(NamedTuple):
 
 @cache
 def _windows(stretches: tuple[int, ...]) -> _Windows:
-    age = np.arange(_BLOCKS * stretches[-1])[::-1]
+    age = np.arange(BLOCKS * stretches[-1])[::-1]
     rows: list[Array] = []
 
     def add(newest: int, oldest: int) -> slice:
@@ -61,9 +61,9 @@ def _windows(stretches: tuple[int, ...]) -> _Windows:
         rows.extend((age >= newest * stretch) & (age < oldest * stretch) for stretch in stretches)
         return slice(first, len(rows))
 
-    blocks = [add(ago, ago + 1) for ago in reversed(range(_BLOCKS))]
-    whole = add(0, _BLOCKS)
-    newer_half = add(0, _BLOCKS // 2)
+    blocks = [add(ago, ago + 1) for ago in reversed(range(BLOCKS))]
+    whole = add(0, BLOCKS)
+    newer_half = add(0, BLOCKS // 2)
     ever_longer = np.array([newer_half.start, *range(whole.start, whole.stop)])
     return _Windows(np.array(rows, float), blocks, whole, newer_half, ever_longer)
 
@@ -90,9 +90,9 @@ class Persistence:
     """A rule's window in blocks, at each stretch. `lasting` has the axes stretch and slice; other tests, slice."""
 
     def __init__(self, context: Context, rule: Rule, fields: list[str]) -> None:
-        block_hours = max(round(rule.window_hours / _BLOCKS), 1)
-        stretches = tuple(stretch for stretch in _STRETCHES if _BLOCKS * stretch * block_hours <= LOOKBACK_HOURS)
-        self.hours = [_BLOCKS * stretch * block_hours for stretch in stretches]
+        block_hours = max(round(rule.window_hours / BLOCKS), 1)
+        stretches = tuple(stretch for stretch in _STRETCHES if BLOCKS * stretch * block_hours <= LOOKBACK_HOURS)
+        self.hours = [BLOCKS * stretch * block_hours for stretch in stretches]
         """The length of the window at each stretch."""
         self.cube = context.periods(range(self.hours[-1], 0, -block_hours), fields)
         """The unstretched blocks, as far back as the longest window reaches."""
@@ -127,14 +127,14 @@ class Persistence:
         usual = 0 if baseline is None else np.minimum(np.abs(baseline.net), np.divide(level, 2))
 
         def stands_out(block: Gaps) -> Array:
-            return ratio(block.along(gaps) - usual, block.sd, 0) > np.minimum(sigmas, _END_SIGMAS)
+            return ratio(block.along(gaps) - usual, block.sd, 0) > np.minimum(sigmas, END_SIGMAS)
 
         return self._labelled & sure & throughout & stands_out(self._blocks[0]) & stands_out(self._blocks[-1])
 
     def begun(self, level: Array | float, sigmas: Array | float, baseline: Gaps | None) -> Array:
         """Whether the newer half of the window looks as `lasting` would want all of it to."""
         gaps = self._newer_half.gaps
-        enough = self._newer_half.labels >= _BLOCKS // 2 * self._min_labels
+        enough = self._newer_half.labels >= BLOCKS // 2 * self._min_labels
         sure = gaps.at_least(sigmas) > level if baseline is None else gaps.excess_over(baseline) > sigmas
         return (enough & sure & (gaps.debiased > level)).any(0)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from calmon.alerts.context import Context
+from calmon.alerts.rules.persistence import BLOCKS, END_SIGMAS
 from calmon.alerts.rules.reference import interval_around
 from calmon.alerts.rules.rule import Finding, Rule, Verdict, verdict
 from calmon.alerts.rules.window import window_of
@@ -15,14 +16,9 @@ from calmon.alerts.snapshot import LOOKBACK_HOURS
 from calmon.calibration.estimates import Z95, Estimate
 from calmon.calibration.scores import Array
 from calmon.calibration.series import WEEK
-from calmon.calibration.thresholds import Curve
 from calmon.data.cube import STEP
 from calmon.reports.figures import risk_curve
 
-# As in `ece_high`, each quarter of the window must be past the limit, so that one bad day is not two.
-_BLOCKS = 4
-# The first and last block each need this much evidence of their own, or luck would stand in for half of the window.
-_END_SIGMAS = 2
 # Accuracy has recovered once it is back by this share of the limit, so that it does not flap.
 _ACCURACY_REGAINED = 1 / 3
 # A drop in coverage clears once it has won back this share of the limit. It also clears once risk is within noise of
@@ -42,11 +38,11 @@ def accuracy_drop(context: Context, rule: Rule) -> Iterator[Finding]:
         return
     finding = _accuracy_over(context, rule, _block_hours(context.labelled.counts(), rule), allows_variation=True)
     if finding.verdict is Verdict.HOLD and not context.firing(rule.name):
-        two_weeks = _accuracy_over(context, rule, LOOKBACK_HOURS // _BLOCKS, allows_variation=False)
+        two_weeks = _accuracy_over(context, rule, LOOKBACK_HOURS // BLOCKS, allows_variation=False)
         finding = two_weeks if two_weeks.verdict is Verdict.BREACH else finding
     elif finding.verdict is Verdict.CLEAR and context.firing(rule.name) and not context.labelled_past.is_steady("gaps"):
         # Where days differ, two good ones are no recovery.
-        week = _accuracy_over(context, rule, WEEK // _BLOCKS, allows_variation=False)
+        week = _accuracy_over(context, rule, WEEK // BLOCKS, allows_variation=False)
         finding = finding if week.verdict is Verdict.UNKNOWN else week
     yield finding
 
@@ -56,10 +52,10 @@ def _accuracy_over(context: Context, rule: Rule, block_hours: int, allows_variat
     assert context.model
     good = context.model.level.overall
     end = context.labelled.end()
-    hours = _BLOCKS * block_hours
+    hours = BLOCKS * block_hours
     cells = context.snapshot.history.cube(context.name, [], range(end - hours, end + 1, block_hours)).overall
     blocks = Estimate(cells)
-    now = Estimate(cells.combined(np.ones(_BLOCKS)))
+    now = Estimate(cells.combined(np.ones(BLOCKS)))
     if not now.known or (blocks.labels < rule.min_labels).any():
         return Finding(Verdict.UNKNOWN, labels=now.labels)
     own_sd = float(now.accuracy_sd)
@@ -68,7 +64,7 @@ def _accuracy_over(context: Context, rule: Rule, block_hours: int, allows_variat
         own_sd *= inflation**0.5
     drop = float(good.accuracy - now.accuracy)
     block_drops = good.accuracy - blocks.accuracy
-    ends_stand_out = (block_drops > min(rule.sigmas, _END_SIGMAS) * blocks.accuracy_sd)[[0, -1]].all()
+    ends_stand_out = (block_drops > min(rule.sigmas, END_SIGMAS) * blocks.accuracy_sd)[[0, -1]].all()
     is_sure = drop > rule.sigmas * np.hypot(own_sd, good.accuracy_sd)
     return Finding(
         verdict(
@@ -85,10 +81,10 @@ def _accuracy_over(context: Context, rule: Rule, block_hours: int, allows_variat
 
 def _block_hours(hourly_labels: Array, rule: Rule) -> int:
     """A quarter of the rule's window, made longer until each quarter has labels enough or the lookback is full."""
-    step = max(round(rule.window_hours / _BLOCKS), 1)
+    step = max(round(rule.window_hours / BLOCKS), 1)
     newest_first = np.pad(hourly_labels[::-1], (0, LOOKBACK_HOURS))
-    for hours in range(step, LOOKBACK_HOURS // _BLOCKS + 1, step):
-        if newest_first[: _BLOCKS * hours].reshape(_BLOCKS, hours).sum(1).min() >= rule.min_labels:
+    for hours in range(step, LOOKBACK_HOURS // BLOCKS + 1, step):
+        if newest_first[: BLOCKS * hours].reshape(BLOCKS, hours).sum(1).min() >= rule.min_labels:
             return hours
     return step
 
@@ -108,7 +104,7 @@ def coverage_at_risk_drop(context: Context, rule: Rule) -> Iterator[Finding]:
         yield Finding(Verdict.UNKNOWN, labels=estimate.labels)
         return
     now = risk_curve(cube)
-    coverage = _most_coverage(now, target)
+    coverage = now.coverage_at(target)
     good_coverage = float(good.coverage[good_step])
     floor = good_coverage - rule.limit
 
@@ -132,11 +128,7 @@ def coverage_at_risk_drop(context: Context, rule: Rule) -> Iterator[Finding]:
         verdict(breach, clear=regained or risk_is_on_target),
         summary,
         value=coverage,
-        interval=(_most_coverage(now, target - Z95 * sd), _most_coverage(now, target + Z95 * sd)),
+        interval=(now.coverage_at(target - Z95 * sd), now.coverage_at(target + Z95 * sd)),
         labels=estimate.labels,
         threshold=floor,
     )
-
-
-def _most_coverage(curve: Curve, risk: float) -> float:
-    return float(curve.coverage[np.nan_to_num(curve.risk, nan=1) <= risk].max(initial=0))

@@ -80,15 +80,13 @@ def accept(
     with service.registry.change(name, now) as change:
         level = _reference(change, None, [OVERALL, STEP], edges)
         change.accept(level)
-    curve = risk_curve(level.cube)
-    step = curve.best_step(service.config.target_risk)
     return AcceptedLevel(
         model_version=name,
         window_start=iso(edges[0] * HOUR),
         window_end=iso(edges[1] * HOUR),
         labels=round(float(level.overall.labels)),
         accuracy=float(level.overall.accuracy),
-        coverage_at_risk=0.0 if step is None else float(curve.coverage[step]),
+        coverage_at_risk=risk_curve(level.cube).coverage_at(service.config.target_risk),
     )
 
 
